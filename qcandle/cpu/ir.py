@@ -1,0 +1,48 @@
+"""The text of the LLVM function that is being written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+
+
+class Function:
+    def __init__(self) -> None:
+        self.header: dict[str, None] = {}  # declarations and constants, in order and once each
+        self.stack: list[str] = []  # allocas: LLVM promotes only those of the entry block to registers
+        self.body: list[str] = []
+        self._numbers = count()
+
+    def fresh(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def module(self, name: str, parameters: str) -> str:
+        opening = f'define void @{name}({parameters}) nounwind "probe-stack"="inline-asm" {{'
+        return "\n".join([*self.header, opening, *self.stack, *self.body, "ret void", "}"])
+
+
+_function: ContextVar[Function] = ContextVar("function")
+
+
+def function() -> Function:
+    return _function.get()
+
+
+@contextmanager
+def writing() -> Iterator[Function]:
+    token = _function.set(Function())
+    try:
+        yield function()
+    finally:
+        _function.reset(token)
+
+
+def statement(text: str) -> None:
+    function().body.append(text)
+
+
+def value(instruction: str) -> str:
+    """Append an instruction, and return the name of its result."""
+    name = f"%{function().fresh()}"
+    statement(f"{name} = {instruction}")
+    return name
