@@ -1,0 +1,97 @@
+"""Where the bits of a block are, and how a kernel reads them."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.cpu.maths import from_half
+from qcandle.cpu.memory import Int, View
+from qcandle.cpu.vector import Vec, concatenate
+
+# A word is 32 bits. Word `w` of a block's codes holds weights 4w to 4w + 3, a byte each. Formulas are written
+# for one word number, and work as well on an array of them.
+Index: TypeAlias = int | NDArray[np.int64]
+EACH_BYTE = 0x01010101
+
+
+def layout(**fields: str) -> np.dtype[np.void]:
+    """A block's fields in file order, such as `d="f2", qs="4u4"`. An element is the unit of interleaving."""
+    dtypes = {name: np.dtype(code) for name, code in fields.items()}
+    return np.dtype([(name, dtype.base, (*(dtype.shape or (1,)), 1)) for name, dtype in dtypes.items()])
+
+
+def tile_layout(block: np.dtype[np.void], rows: int) -> np.dtype[np.void]:
+    """The blocks of several rows, interleaved: each field is (elements, rows). One row is the file's own layout."""
+    return np.dtype([(name, block[name].base, (block[name].shape[0], rows)) for name in block.names or ()])
+
+
+def rows_in(tile: np.dtype[np.void]) -> int:
+    return int(tile[0].shape[1])
+
+
+class Bits(NamedTuple):
+    """`width` bits, `shift` bits up in an element of a field. For codes, that is so in each of its four bytes."""
+
+    field: str
+    element: Index
+    shift: Index
+    width: int
+    adjacent: bool = False  # four one-bit codes side by side, not a byte apart
+
+
+def in_byte(field: str, byte: int, shift: int = 0, width: int = 8) -> Bits:
+    """Bits of one byte of a field of words."""
+    return Bits(field, byte // 4, 8 * (byte % 4) + shift, width)
+
+
+def shift_down(words: Vec, bits: Index) -> Vec:
+    """Down by `bits`, or up where that is negative."""
+    return words >> np.maximum(bits, 0) << np.maximum(-np.asarray(bits), 0)
+
+
+def spread_bits(words: Vec) -> Vec:
+    """Move bits 0 to 3 to the bottom of bytes 0 to 3. The other bits of the result are rubbish."""
+    return (words & 0xF) * 0x00204081
+
+
+class Block:
+    """A tile's block with one lane for each row, or, given `row`, that row with one lane for each word asked for."""
+
+    def __init__(self, tile: View, row: Int | None = None) -> None:
+        self.tile, self._row = tile, row
+
+    def read(self, field: str, element: Index = 0) -> Vec:
+        """Floats come as float32, and integers as uint32."""
+        raw = self._load(getattr(self.tile, field), element)
+        if raw.dtype == np.float16:
+            return from_half(raw)
+        return raw if raw.dtype.kind == "f" else raw.astype(np.uint32)
+
+    def _load(self, field: View, element: Index) -> Any:
+        if self._row is None:
+            return field[element, :]
+        elements = np.atleast_1d(element)
+        if field.shape[1] > 1:
+            return concatenate([field[one, self._row] for one in elements.tolist()])
+        first = int(elements.min())
+        return field.at(first, 0).run(int(elements.max()) + 1 - first)[elements - first]
+
+    def number(self, *pieces: Bits) -> Vec:
+        """The int32 whose bits, from the lowest up, are the pieces."""
+        return self._join(pieces, 1).view(np.int32)
+
+    def bytes(self, *pieces: Bits) -> Vec:
+        """Four such numbers, one in each byte of a word."""
+        return self._join(pieces, EACH_BYTE)
+
+    def _join(self, pieces: tuple[Bits, ...], repeat: int) -> Vec:
+        parts, position = [], 0
+        for field, element, shift, width, adjacent in pieces:
+            words = self.read(field, element)
+            moved = spread_bits(words >> shift) << position if adjacent else shift_down(words, shift - position)
+            parts.append(moved & ((1 << width) - 1 << position) * repeat)
+            position += width
+        for part in parts[1:]:
+            parts[0] |= part
+        return parts[0]

@@ -1,0 +1,95 @@
+"""What a storage format must say about itself. Every kernel derives from these few methods."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qcandle.cpu.vector import Vec
+from qcandle.quant.block import Bits, Block, Index
+
+GROUP = 32  # columns that share one scale of the activations
+
+
+class GgmlDType:
+    """How a tensor is stored. It equals its name."""
+
+    id: int
+    block: np.dtype[np.void]
+    block_size: int  # weights
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block.itemsize
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == (other.name if isinstance(other, GgmlDType) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Format(GgmlDType):
+    """A type that kernels compute with."""
+
+    columns = GROUP  # of one `block`
+
+    def weights(self, b: Block, column: Index) -> Vec:
+        """Float32 weights: one column of every row of a tile, or whole words of one group of one row."""
+        raise NotImplementedError
+
+
+class Floats(Format):
+    """Kernels take 32 of them as a block, and keep the activations in float32."""
+
+    block_size = 1
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block[0].base.itemsize
+
+    def weights(self, b: Block, column: Index) -> Vec:
+        return b.read("values", column)
+
+
+class Quantized(Format):
+    """weight = scale * (code - zero) - offset, with a scale and an offset for each group of weights."""
+
+    code_range: tuple[int, int]  # signed bytes, if the first is negative
+    zero = 0  # or a power of two
+    group = GROUP  # or 16
+    has_offset = False
+
+    @property
+    def block_size(self) -> int:  # type: ignore[override]
+        return self.columns
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        """Where the block keeps a word's codes, lowest bits first."""
+        raise NotImplementedError
+
+    def codes(self, b: Block, word: Index) -> Vec:
+        return b.bytes(*self.code_bits(word))
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return b.read("d")
+
+    def offset(self, b: Block, group: int) -> Vec:
+        raise NotImplementedError
+
+    def weights(self, b: Block, column: Index) -> Vec:
+        if isinstance(column, int):
+            top = self.codes(b, column // 4) << 24 - 8 * (column % 4)
+            codes = ((top.view(np.int32) if self.code_range[0] < 0 else top) >> 24).view(np.int32)
+        else:
+            words = self.codes(b, column[::4] // 4)
+            codes = words.view(np.int8 if self.code_range[0] < 0 else np.uint8).astype(np.int32)
+        group = int(np.min(column)) // self.group
+        scaled = self.scale(b, group) * (codes - self.zero).astype(np.float32)
+        return scaled - self.offset(b, group) if self.has_offset else scaled

@@ -1,0 +1,99 @@
+"""Blocks of 256 weights, whose groups have small integer multiples of `d` as scales and of `dmin` as offsets."""
+
+import numpy as np
+
+from qcandle.cpu.vector import Vec
+from qcandle.quant.block import Bits, Block, Index, in_byte, layout
+from qcandle.quant.format import Quantized
+
+
+def planes(field: str, word: Index, width: int, run: int = 8) -> Bits:
+    """The lowest `width` bits of `run` words hold that many words of codes, the next bits the next, and so on."""
+    count = 8 // width
+    return Bits(field, word // (run * count) * run + word % run, word // run % count * width, width)
+
+
+class KQuant(Quantized):
+    columns = 256
+    scale_zero = 0  # a group's scale is d * (its integer - scale_zero)
+
+    def scale_bits(self, group: int) -> list[Bits]:
+        raise NotImplementedError
+
+    def offset_bits(self, group: int) -> list[Bits]:
+        raise NotImplementedError
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return b.read("d") * (b.number(*self.scale_bits(group)) - self.scale_zero).astype(np.float32)
+
+    def offset(self, b: Block, group: int) -> Vec:
+        return b.read("dmin") * b.number(*self.offset_bits(group)).astype(np.float32)
+
+
+class Q2_K(KQuant):
+    id, block = 10, layout(scales="4u4", qs="16u4", d="f2", dmin="f2")
+    code_range, group, has_offset = (0, 3), 16, True
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("qs", word, 2)]
+
+    def scale_bits(self, group: int) -> list[Bits]:
+        return [in_byte("scales", group, 0, 4)]
+
+    def offset_bits(self, group: int) -> list[Bits]:
+        return [in_byte("scales", group, 4, 4)]
+
+
+class Q3_K(KQuant):
+    id, block = 11, layout(hmask="8u4", qs="16u4", scales="3u4", d="f2")
+    code_range, zero, group, scale_zero = (0, 7), 4, 16, 32
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("qs", word, 2), planes("hmask", word, 1)]
+
+    def scale_bits(self, group: int) -> list[Bits]:
+        return [in_byte("scales", group % 8, group // 8 * 4, 4), in_byte("scales", 8 + group % 4, group // 4 * 2, 2)]
+
+
+class Q4_K(KQuant):
+    """Bytes 0-3 of `scales` have the first four 6-bit scales, and 4-7 the offsets. The last four of each keep their
+    low nibbles in bytes 8-11, and their top two bits above the first four."""
+
+    id, block = 12, layout(d="f2", dmin="f2", scales="3u4", qs="32u4")
+    code_range, has_offset = (0, 15), True
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("qs", word, 4)]
+
+    def scale_bits(self, group: int) -> list[Bits]:
+        if group < 4:
+            return [in_byte("scales", group, 0, 6)]
+        return [in_byte("scales", group + 4, 0, 4), in_byte("scales", group - 4, 6, 2)]
+
+    def offset_bits(self, group: int) -> list[Bits]:
+        if group < 4:
+            return [in_byte("scales", group + 4, 0, 6)]
+        return [in_byte("scales", group + 4, 4, 4), in_byte("scales", group, 6, 2)]
+
+
+class Q5_K(Q4_K):
+    id, block = 13, layout(d="f2", dmin="f2", scales="3u4", qh="8u4", qs="32u4")
+    code_range = (0, 31)
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("qs", word, 4), planes("qh", word, 1)]
+
+
+class Q6_K(KQuant):
+    id, block = 14, layout(ql="32u4", qh="16u4", scales="4u4", d="f2")
+    code_range, zero, group = (0, 63), 32, 16
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("ql", word, 4, run=16), planes("qh", word, 2)]
+
+    def scale_bits(self, group: int) -> list[Bits]:
+        return [in_byte("scales", group)]
+
+    def scale(self, b: Block, group: int) -> Vec:
+        signed = b.number(*self.scale_bits(group)) << 24 >> 24
+        return b.read("d") * signed.astype(np.float32)

@@ -1,0 +1,62 @@
+"""Blocks with one scale `d`, and in the `_1` types their least weight `m`."""
+
+from qcandle.cpu.vector import Vec
+from qcandle.quant.block import Bits, Block, Index, layout
+from qcandle.quant.format import Quantized
+
+
+def nibbles(word: Index) -> Bits:
+    """In each 16 bytes of `qs`, the low nibbles are 16 weights and the high nibbles the next 16."""
+    return Bits("qs", word // 8 * 4 + word % 4, word // 4 % 2 * 4, 4)
+
+
+class Q4_0(Quantized):
+    id, block = 2, layout(d="f2", qs="4u4")
+    code_range, zero = (0, 15), 8
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [nibbles(word)]
+
+
+class Q4_1(Q4_0):
+    id, block = 3, layout(d="f2", m="f2", qs="4u4")
+    zero, has_offset = 0, True
+
+    def offset(self, b: Block, group: int) -> Vec:
+        return -b.read("m")
+
+
+class Q5_0(Quantized):
+    id, block = 6, layout(d="f2", qh="u4", qs="4u4")
+    code_range, zero = (0, 31), 16
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [nibbles(word), Bits("qh", 0, 4 * word, 1, adjacent=True)]
+
+
+class Q5_1(Q5_0):
+    id, block = 7, layout(d="f2", m="f2", qh="u4", qs="4u4")
+    zero, has_offset = 0, True
+
+    def offset(self, b: Block, group: int) -> Vec:
+        return -b.read("m")
+
+
+class Q8_0(Quantized):
+    id, block = 8, layout(d="f2", qs="8u4")
+    code_range = (-128, 127)
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [Bits("qs", word, 0, 8)]
+
+
+class Q8_1(Q8_0):
+    """`s` is the sum of the weights, which decoding does not need."""
+
+    id, block = 9, layout(d="f2", s="f2", qs="8u4")
+
+
+class Q8_K(Q8_0):
+    """`sums` are those of each 16 codes, which decoding does not need."""
+
+    id, block, columns = 15, layout(d="f4", qs="64u4", sums="16i2"), 256

@@ -1,0 +1,65 @@
+"""`Matrix`: weights in the form that kernels read."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.cpu import target
+from qcandle.cpu.control import loop
+from qcandle.cpu.kernel import kernel
+from qcandle.cpu.maths import minimum
+from qcandle.cpu.memory import Arena, span
+from qcandle.cpu.plan import Plan, run_once
+from qcandle.cpu.vector import Vec
+from qcandle.quant.block import Block, rows_in, tile_layout
+from qcandle.quant.format import GROUP, Format, Quantized
+from qcandle.quant.product import BAND
+from qcandle.quant.tiles import interleave
+
+_ROWS_IN_UNIT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    format: Format
+    rows: int
+    columns: int
+    blocks: NDArray[np.void]  # (rows, blocks in a row) as in the file, or (tiles, blocks in a row)
+    bias: NDArray[np.float32] | None = None  # (whole bands of rows,)
+
+    @classmethod
+    def over(cls, data: NDArray[np.uint8], format: Format, columns: int) -> "Matrix":
+        """Use a file's (rows, bytes in a row) where they are."""
+        if short := -data.shape[1] % format.block.itemsize:  # floats that do not fill their last group
+            data = np.pad(data, [(0, 0), (0, short)])
+        return cls(format, len(data), columns, data.view(format.block))
+
+    @property
+    def bands(self) -> int:
+        return -(-self.rows // BAND)
+
+    def interleaved(self, arena: Arena, threads: int) -> "Matrix":
+        rows = target.current().tile_rows
+        tiles = arena.take(tile_layout(self.format.block, rows), self.bands * BAND // rows, self.blocks.shape[1])
+        run_once(interleave(self.blocks, tiles), len(tiles), threads, cost=self.rows * self.columns)
+        return replace(self, blocks=tiles)
+
+
+@kernel
+def _expand(unit: Vec, /, blocks: Any, rows: Any, out: Any, *, format: Format) -> None:
+    height = rows_in(blocks.dtype)
+    run = format.group if isinstance(format, Quantized) else GROUP
+    for index in loop(unit * _ROWS_IN_UNIT, minimum((unit + 1) * _ROWS_IN_UNIT, out.shape[0])):
+        row = index if rows is None else rows[index]
+        for block in loop(blocks.shape[1]):
+            b = Block(blocks[row // height, block], row % height)
+            for column in range(0, format.columns, run):
+                out[index, span(block * format.columns + column, run)] = format.weights(b, column + np.arange(run))
+
+
+def expand_rows(plan: Plan, matrix: Matrix, rows: NDArray[np.int64] | None, out: NDArray[np.float32]) -> None:
+    """Dequantize the given rows, or all of them, into (rows, whole groups of columns)."""
+    task = _expand(matrix.blocks, rows, out, format=matrix.format)
+    plan.add("expand rows", (task, -(-len(out) // _ROWS_IN_UNIT)), cost=10 * out.size)
