@@ -1,0 +1,1 @@
+"""Reading and writing GGUF and GGML files."""
