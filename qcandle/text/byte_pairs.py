@@ -1,0 +1,54 @@
+"""Byte-level BPE vocabularies: `tokenizer.ggml.model` is "gpt2"."""
+
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from qcandle.errors import FormatError
+from qcandle.files.values import setting
+from qcandle.text.splitting import SPLITTINGS
+from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
+
+# Tokens spell a visible Latin-1 byte as itself, and the other bytes as the characters from 256 on.
+_VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_BYTE_OF = {chr(b): bytes([b]) for b in _VISIBLE} | {chr(256 + i): bytes([b]) for i, b in enumerate(_HIDDEN)}
+
+
+class BytePairs:
+    adds_space = False
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.vocabulary = Vocabulary(metadata, {})
+        self._merges = listed(metadata, "merges", {str})
+        name = setting(metadata, PREFIX + "pre", str, "") or "default"
+        if name not in SPLITTINGS:
+            warnings.warn(
+                f"unknown {PREFIX}pre {name!r}: text is split as for GPT-2, and answers may suffer", stacklevel=2
+            )
+        self._splitting = SPLITTINGS.get(name, SPLITTINGS["gpt-2"])
+        self.adds_bos = self._splitting.adds_bos
+
+    @cached_property
+    def _encoder(self) -> Any:
+        from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+        ids = self.vocabulary.encodable()
+        pairs = (merge.partition(" ") for merge in self._merges)
+        merges = [(left, right) for left, _, right in pairs if left + right in ids and left in ids and right in ids]
+        try:
+            encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=self._splitting.whole_words))
+        except Exception as error:  # the library has no class of its own
+            raise FormatError(f"the file's BPE vocabulary cannot be used: {error}") from None
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        return encoder
+
+    def encode(self, text: str) -> list[int]:
+        return self._encoder.encode(text).ids  # type: ignore[no-any-return]
+
+    def piece(self, token: int) -> bytes:
+        text = self.vocabulary.tokens[token]
+        return b"".join(_BYTE_OF.get(character) or character.encode("utf-8", "surrogateescape") for character in text)

@@ -1,0 +1,57 @@
+"""A conversation on its way into a template."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qcandle.errors import InputError
+
+Message = Mapping[str, Any]
+
+
+def _text(part: Any) -> str:
+    text = part.get("text") if isinstance(part, Mapping) else part
+    if not isinstance(text, str):
+        raise InputError(f"a message's content must be text, not {repr(part)[:60]}")
+    return text
+
+
+def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Checked copies, each with one string as its content."""
+    if isinstance(messages, str | Mapping) or not messages:
+        raise InputError('a conversation is a list of one or more {"role": ..., "content": ...} messages')
+    copies = []
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f'a message needs a "role": {repr(message)[:60]}')
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            content = ""
+        parts = content if isinstance(content, list | tuple) else [content]
+        copies.append({**message, "content": "".join(map(_text, parts))})
+    return copies
+
+
+class Disguise:
+    """Carries control tokens' text through a template as stand-ins, so that it comes out as text, not as tokens."""
+
+    def __init__(self, controls: re.Pattern[str]) -> None:
+        self._controls, self._mark = controls, f"{int.from_bytes(os.urandom(12))}"  # digits survive any filter
+        self._hidden: list[str] = []
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._controls.sub(self._stand_in, value)
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _stand_in(self, found: re.Match[str]) -> str:
+        self._hidden.append(found[0])
+        return f"{self._mark}{len(self._hidden) - 1:09}"
+
+    def reveal(self, text: str) -> str:
+        return (
+            re.sub(rf"{self._mark}(\d{{9}})", lambda found: self._hidden[int(found[1])], text) if self._hidden else text
+        )

@@ -1,0 +1,57 @@
+"""SentencePiece vocabularies: `tokenizer.ggml.model` is "llama"."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from qcandle.errors import FormatError
+from qcandle.files.values import setting
+from qcandle.text.vocabulary import PREFIX, TokenType, Vocabulary, listed
+
+SPACE = "▁"
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+class SentencePiece:
+    adds_bos = True
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self.vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
+        self.adds_space: bool = setting(metadata, PREFIX + "add_space_prefix", bool, True)
+        self._scores = listed(metadata, "scores", {int, float}, [0.0] * len(self.vocabulary.tokens))
+        if len(self._scores) < len(self.vocabulary.tokens):
+            raise FormatError(f"the file has {len(self.vocabulary.tokens)} tokens, but {len(self._scores)} scores")
+
+    @cached_property
+    def _processor(self) -> tuple[Any, list[int]]:
+        """The library is strict about special pieces, so it gets a vocabulary of its own, and a table back to ours."""
+        from sentencepiece import SentencePieceProcessor
+        from sentencepiece import sentencepiece_model_pb2 as proto
+
+        model, ids, unknown = proto.ModelProto(), self.vocabulary.encodable(), self.vocabulary.unknown or 0
+        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.TrainerSpec.BPE, True
+        model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+        model.pieces.add(piece="<no such piece>", type=TokenType.UNKNOWN)
+        ours = [unknown]
+        for byte, text in enumerate(BYTE_TOKENS):
+            model.pieces.add(piece=text, type=TokenType.BYTE)
+            ours.append(ids.pop(text, ids.get(chr(byte), unknown) if byte < 128 else unknown))
+        for text, token in ids.items():
+            if "\0" not in text:
+                model.pieces.add(piece=text, score=self._scores[token])
+                ours.append(token)
+        try:
+            return SentencePieceProcessor(model_proto=model.SerializeToString()), ours
+        except RuntimeError as error:
+            raise FormatError(f"the file's SentencePiece vocabulary cannot be used: {error}") from None
+
+    def encode(self, text: str) -> list[int]:
+        processor, ours = self._processor
+        return [ours[token] for token in processor.encode(" " * self.adds_space + text)]
+
+    def piece(self, token: int) -> bytes:
+        text = self.vocabulary.tokens[token]
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
+            return bytes.fromhex(text[3:5])
+        return text.replace(SPACE, " ").encode("utf-8", "surrogateescape")

@@ -1,0 +1,149 @@
+"""`Tokenizer`: text to ids and back, from a file's own vocabulary."""
+
+from __future__ import annotations
+
+import codecs
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from qcandle.errors import FormatError, InputError
+from qcandle.files import model_file
+from qcandle.files.values import setting
+from qcandle.text.byte_pairs import BytePairs
+from qcandle.text.messages import Disguise, Message, plain
+from qcandle.text.sentence_piece import SentencePiece
+from qcandle.text.vocabulary import PREFIX, TokenType
+
+_SCHEMES: dict[str, type[SentencePiece | BytePairs]] = {"llama": SentencePiece, "gpt2": BytePairs}
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
+def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
+    try:
+        tokens = [operator.index(token) for token in ids]
+    except TypeError:
+        raise InputError("token ids must be a flat sequence of integers") from None
+    for token in tokens:
+        if not 0 <= token < vocabulary_size:
+            raise InputError(f"token id {token} is out of range: the vocabulary has {vocabulary_size} tokens")
+    return tokens
+
+
+class Tokenizer:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        model = setting(metadata, PREFIX + "model", str)
+        if model not in _SCHEMES:
+            raise FormatError(f"the tokenizer {model!r} is not supported; qcandle has {', '.join(_SCHEMES)}")
+        self._scheme = _SCHEMES[model](metadata)
+        vocabulary = self._vocabulary = self._scheme.vocabulary
+        adds_bos = setting(metadata, PREFIX + "add_bos_token", bool, self._scheme.adds_bos)
+        adds_eos = setting(metadata, PREFIX + "add_eos_token", bool, False)
+        self._opening = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
+        self._closing = [vocabulary.eos] if adds_eos and vocabulary.eos is not None else []
+        self._template: str | None = setting(metadata, "tokenizer.chat_template", str, None)
+        self._tool_template: str | None = setting(metadata, "tokenizer.chat_template.tool_use", str, None)
+        # Phi-3's special tokens swallow the white space after them, which GGUF has no key for.
+        self._strips_after_special = bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Tokenizer:
+        with model_file.open(path) as file:
+            return cls(file.metadata)
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._template
+
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        return _any_of(self._vocabulary.added)
+
+    @cached_property
+    def _controls(self) -> re.Pattern[str]:
+        return _any_of(self._vocabulary.controls)
+
+    @cached_property
+    def _specials(self) -> re.Pattern[str]:
+        return _any_of(self._vocabulary.added | self._vocabulary.controls)
+
+    def _encode(self, text: str, specials: re.Pattern[str], reveal: Callable[[str], str] = str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode: it holds {text[error.start]!r}") from None
+        ids, strips = [], False
+        for index, piece in enumerate(specials.split(text)):  # text and special tokens alternate
+            if index % 2:
+                ids.append(self._vocabulary.ids[piece])
+                strips = self._strips_after_special and piece not in ("<unk>", "<s>", "<|endoftext|>")
+            elif words := piece.lstrip(" \t\n\v\f\r" if strips else ""):
+                ids += self._scheme.encode(reveal(words))
+        return ids
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
+        """`add_special` adds BOS and EOS as the file asks; `parse_special` reads control tokens in the text."""
+        if not isinstance(text, str):
+            raise InputError(f"the text must be a str, not a {type(text).__name__}")
+        ids = self._encode(text, self._specials if parse_special else self._added)
+        return self._opened(ids) + self._closing if add_special else ids
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._opening else self._opening + ids
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_variables: Any
+    ) -> list[int]:
+        """Only the template can write control tokens: in messages and variables, their text stays text."""
+        from qcandle.text.template import render
+
+        source = self._tool_template if template_variables.get("tools") and self._tool_template else self._template
+        if not source:
+            raise InputError("this model has no chat template, so it takes plain text and not messages")
+        vocabulary, disguise = self._vocabulary, Disguise(self._controls)
+        named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
+        variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
+        given = {"tools": None, "documents": None, **template_variables, "messages": plain(messages)}
+        text = render(source, variables | disguise.hide(given) | {"add_generation_prompt": add_generation_prompt})
+        return self._opened(self._encode(text, self._specials, disguise.reveal))
+
+    def _piece(self, token: int, special: bool) -> bytes:
+        vocabulary = self._vocabulary
+        if token >= len(self) or vocabulary.types[token] == TokenType.UNUSED:  # rows that pad the embeddings
+            return b""
+        if vocabulary.is_control(token) or vocabulary.types[token] == TokenType.USER_DEFINED:
+            shown = special or not vocabulary.is_control(token)
+            return vocabulary.tokens[token].encode("utf-8", "surrogateescape") if shown else b""
+        return self._scheme.piece(token)
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """`special` shows control tokens. Bytes that form no character become U+FFFD."""
+        decoder = Detokenizer(self, special=special)
+        return "".join(map(decoder.add, checked_ids(ids, len(self)))) + decoder.finish()
+
+
+class Detokenizer:
+    """Text from one token at a time. A character that is split across tokens waits until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, *, special: bool = False, after: Sequence[int] = ()) -> None:
+        self._tokenizer, self._special, self._bos = tokenizer, special, tokenizer._vocabulary.bos
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._drops_space = tokenizer._scheme.adds_space and all(token == self._bos for token in after)
+
+    def add(self, token: int) -> str:
+        piece = self._tokenizer._piece(token, self._special)
+        if self._drops_space and token != self._bos:  # the one that encoding put before the text
+            piece, self._drops_space = piece.removeprefix(b" "), False
+        return self._decoder.decode(piece)
+
+    def finish(self) -> str:
+        return self._decoder.decode(b"", final=True)

@@ -1,0 +1,67 @@
+"""A file's tokens, and which of them are special."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+from qcandle.errors import FormatError
+from qcandle.files.values import REQUIRED, setting
+
+PREFIX = "tokenizer.ggml."
+
+
+class TokenType(IntEnum):
+    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+
+
+# Files name only one or two of their end-of-turn tokens, and some do not even mark them as control tokens.
+_TURN_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
+    *("<eos>", "<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+)
+
+
+def listed(metadata: Mapping[str, Any], key: str, kinds: set[type], default: Any = REQUIRED) -> list[Any]:
+    values: list[Any] = setting(metadata, PREFIX + key, list, default)
+    if not set(map(type, values)) <= kinds:
+        raise FormatError(f"{PREFIX}{key} holds values of the wrong type")
+    return values
+
+
+class Vocabulary:
+    def __init__(self, metadata: Mapping[str, Any], default_ids: Mapping[str, int]) -> None:
+        self.tokens: list[str] = listed(metadata, "tokens", {str})
+        self.types: list[int] = list(listed(metadata, "token_type", {int}, [1] * len(self.tokens)))
+        if len(self.types) < len(self.tokens):
+            raise FormatError(f"the file has {len(self.tokens)} tokens, but types for {len(self.types)}")
+        self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+        def special(name: str) -> int | None:
+            token = setting(metadata, f"{PREFIX}{name}_token_id", int, default_ids.get(name, -1))
+            return token if 0 <= token < len(self.tokens) else None
+
+        self.bos, self.eos, self.unknown, self.padding = map(special, ("bos", "eos", "unknown", "padding"))
+        by_name = [self.ids[text] for text in _TURN_ENDS if text in self.ids]
+        if "</s>" in self.ids and self.types[self.ids["</s>"]] != TokenType.NORMAL:  # elsewhere it is HTML
+            by_name.append(self.ids["</s>"])
+        for token in by_name:
+            self.types[token] = TokenType.CONTROL
+        self.turn_ends = frozenset(t for t in (self.eos, special("eot"), special("eom"), *by_name) if t is not None)
+
+        unusual = [(text, t) for t, (text, kind) in enumerate(zip(self.tokens, self.types, strict=False)) if kind != 1]
+        self.controls = {text: t for text, t in unusual if text and self.is_control(t)}
+        self.added = {text: t for text, t in unusual if text and self.types[t] == TokenType.USER_DEFINED}
+
+    def is_control(self, token: int) -> bool:
+        return self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
+
+    def encodable(self) -> dict[str, int]:
+        """The tokens that plain text can be merged into."""
+        ids = {text: token for text, token in self.ids.items() if text.isprintable() or _is_unicode(text)}
+        for text in ("", *self.controls):
+            ids.pop(text, None)
+        return ids
+
+
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)
