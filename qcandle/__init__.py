@@ -1,0 +1,50 @@
+"""Quantized GGUF models in Python: open them, compute with them, run them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qcandle.errors import QcandleError
+    from qcandle.files.gguf_writer import save
+    from qcandle.files.model_file import ModelFile, open
+    from qcandle.generation.answer import Completion
+    from qcandle.generation.stream import Stream
+    from qcandle.model import Model, load
+    from qcandle.models.context import Context
+    from qcandle.quant.format import GgmlDType
+    from qcandle.quant.quantize import quantize
+    from qcandle.quant.tensor import QTensor
+    from qcandle.text.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Completion", "Context", "GgmlDType", "Model", "ModelFile", "QTensor", "QcandleError", "Stream", "Tokenizer",
+    "load", "open", "quantize", "save",
+]  # fmt: skip
+
+_HOMES = {
+    "Completion": "generation.answer",
+    "Context": "models.context",
+    "GgmlDType": "quant.format",
+    "Model": "model",
+    "ModelFile": "files.model_file",
+    "QTensor": "quant.tensor",
+    "QcandleError": "errors",
+    "Stream": "generation.stream",
+    "Tokenizer": "text.tokenizer",
+    "load": "model",
+    "open": "files.model_file",
+    "quantize": "quant.quantize",
+    "save": "files.gguf_writer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name imports only what it needs."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qcandle' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(f"qcandle.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

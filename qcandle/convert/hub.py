@@ -1,0 +1,2 @@
+def resolve(s, p):
+    return s

@@ -1,0 +1,57 @@
+"""An answer as it grows, token by token: its text, and why it ends."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal
+
+from qcandle.errors import InputError
+from qcandle.generation.stopping import StopFilter
+from qcandle.text.tokenizer import Detokenizer, Tokenizer, checked_ids
+
+FinishReason = Literal["stop", "length", "cancelled"]
+Stop = str | int | Iterable[str | int] | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]
+    prompt_tokens: list[int]
+    finish_reason: FinishReason
+
+
+class Answer:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], room: int, max_tokens: int | None, stop: Stop) -> None:
+        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 0):
+            raise InputError(f"max_tokens must be a whole number of 0 or more, not {max_tokens!r}")
+        stops = (
+            [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+        )
+        texts, vocabulary = [s for s in stops if isinstance(s, str)], tokenizer._vocabulary
+        if "" in texts:
+            raise InputError("a stop string cannot be empty")
+        self._stop_ids = {*vocabulary.turn_ends, *(vocabulary.controls.get(text) for text in texts)}
+        self._stop_ids.update(checked_ids((s for s in stops if not isinstance(s, str)), len(tokenizer)))
+        self._filter, self._detokenizer = StopFilter(texts), Detokenizer(tokenizer, after=prompt)
+        self._limit = room if max_tokens is None else min(room, max_tokens)
+        self._pieces: list[str] = []
+        self.prompt, self.tokens = prompt, list[int]()
+        self.finish_reason: FinishReason | None = None if self._limit else "length"
+
+    def add(self, token: int) -> str:
+        """Take a sampled token, and return the text that is now certain."""
+        reason: FinishReason | None = "stop"
+        text = ""
+        if token not in self._stop_ids:
+            self.tokens.append(token)
+            text = self._detokenizer.add(token)
+            reason = "length" if len(self.tokens) == self._limit else None
+        piece = self._filter.add(text + self._detokenizer.finish() if reason else text)
+        piece += self._filter.finish() if reason else ""
+        self._pieces.append(piece)
+        self.finish_reason = "stop" if self._filter.has_stopped else reason
+        return piece
+
+    def completion(self) -> Completion:
+        return Completion("".join(self._pieces), self.tokens[:], self.prompt[:], self.finish_reason or "cancelled")

@@ -1,0 +1,96 @@
+"""Choosing the next token, in llama.cpp's order: penalty, top-k, top-p, min-p, temperature."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from math import inf, isfinite
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.errors import FormatError, InputError
+from qcandle.nn.selection import Largest
+
+_FEW_CANDIDATES = 256
+_FILE_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
+_RULES = {  # (kind, least, greatest, in words)
+    "temperature": (Real, 0, inf, "a number of 0 or more"),
+    "top_k": (Integral, -1, inf, "a whole number, or 0 for no limit"),
+    "top_p": (Real, 0, 1, "from 0 to 1"),
+    "min_p": (Real, 0, 1, "from 0 to 1"),
+    "repeat_penalty": (Real, 1e-6, 1e6, "a number above 0"),
+    "repeat_last_n": (Integral, -1, inf, "a whole number, or -1 for the whole text"),
+    "seed": (Integral, -inf, inf, "a whole number"),
+}
+
+
+def _is_allowed(name: str, value: Any) -> bool:
+    kind, least, greatest, _ = _RULES[name]
+    return isinstance(value, kind) and least <= value <= greatest and value != inf  # type: ignore[operator]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are llama.cpp's."""
+
+    temperature: float = 0.8
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    seed: int | None = None
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> "Sampling":
+        found = {f.name: metadata.get(f"general.sampling.{_FILE_KEYS.get(f.name, f.name)}") for f in fields(cls)}
+        usable: dict[str, Any] = {name: value for name, value in found.items() if _is_allowed(name, value)}
+        return cls(**usable)
+
+    def changed(self, **options: Any) -> "Sampling":
+        """None leaves a setting as it is."""
+        given = {name: value for name, value in options.items() if value is not None}
+        for name, value in given.items():
+            if not _is_allowed(name, value):
+                raise InputError(f"{name} must be {_RULES[name][3]}, not {value!r}")
+        return replace(self, **given)
+
+
+class Sampler:
+    def __init__(self, settings: Sampling) -> None:
+        self._settings = settings
+        self._random = random.Random(None if settings.seed is None else int(settings.seed))
+        self._count = 1 if settings.temperature == 0 else int(settings.top_k)
+        self._largest = Largest(self._count) if 0 < self._count <= _FEW_CANDIDATES else None
+
+    def __call__(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+        """`logits` may be changed."""
+        settings = self._settings
+        self._penalize(logits, history)
+        ids, best = self._candidates(logits)
+        if not isfinite(best[0]):
+            raise FormatError("the model's logits are not finite: its weights are probably damaged")
+        if self._count == 1:
+            return int(ids[0])
+        below_best = best.astype(np.float64) - best[0]
+        odds = np.exp(below_best)
+        running = odds.cumsum()
+        within_top_p = int(running.searchsorted(settings.top_p * running[-1])) + 1
+        kept = min(within_top_p, np.count_nonzero(odds >= settings.min_p))
+        running = np.exp(below_best[:kept] / max(settings.temperature, 1e-30)).cumsum()
+        return int(ids[running.searchsorted(self._random.random() * running[-1])])
+
+    def _penalize(self, logits: NDArray[np.float32], history: Sequence[int]) -> None:
+        penalty, last_n = self._settings.repeat_penalty, self._settings.repeat_last_n
+        if penalty != 1 and last_n:
+            recent = np.array(history[-last_n:] if last_n > 0 else history, np.int64)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+
+    def _candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        if self._largest:
+            return self._largest(logits)
+        ids = np.argsort(-logits)[: self._count if self._count > 0 else None]
+        return ids, logits[ids]

@@ -1,0 +1,1 @@
+"""Model architectures: plain Python that says which layers to run."""

@@ -1,0 +1,1 @@
+"""The layers of a transformer, each of which records jobs in a plan."""

@@ -1,0 +1,20 @@
+"""Projections into scratch and onto the residual stream."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.cpu.plan import Plan
+from qcandle.quant.activations import Activations, float_rows
+from qcandle.quant.matmul import project
+from qcandle.quant.matrix import Matrix
+
+
+def linear(plan: Plan, name: str, x: Activations, *matrices: Matrix) -> list[NDArray[np.float32]]:
+    """`x @ matrix.T` for each, in one job."""
+    outs = [float_rows(plan, (name, index), x.tokens, matrix.rows) for index, matrix in enumerate(matrices)]
+    project(plan, name, x, *zip(matrices, outs, strict=True))
+    return outs
+
+
+def add_linear(plan: Plan, name: str, residual: NDArray[np.float32], x: Activations, matrix: Matrix) -> None:
+    project(plan, name, x, (matrix, residual), accumulate=True)
