@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from qcandle.files.gguf_writer import save
     from qcandle.files.model_file import ModelFile, open
     from qcandle.generation.answer import Completion
+    from qcandle.generation.scoring import Score
     from qcandle.generation.stream import Stream
     from qcandle.model import Model, load
     from qcandle.models.context import Context
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Completion", "Context", "GgmlDType", "Model", "ModelFile", "QTensor", "QcandleError", "Stream", "Tokenizer",
+    "Completion", "Context", "GgmlDType", "Model", "ModelFile", "QTensor", "QcandleError", "Score", "Stream", "Tokenizer",
     "load", "open", "quantize", "save",
 ]  # fmt: skip
 
@@ -30,6 +31,7 @@ _HOMES = {
     "ModelFile": "files.model_file",
     "QTensor": "quant.tensor",
     "QcandleError": "errors",
+    "Score": "generation.scoring",
     "Stream": "generation.stream",
     "Tokenizer": "text.tokenizer",
     "load": "model",

@@ -9,6 +9,10 @@ class InputError(QcandleError, ValueError):
     """An argument, prompt or setting that cannot be used."""
 
 
+class BadIndexError(QcandleError, IndexError):
+    """A part of a tensor that it does not have."""
+
+
 class FormatError(QcandleError, ValueError):
     """A file that is damaged, foreign, or uses something that qcandle does not support."""
 

@@ -1,52 +1,53 @@
 """`load` and `Model`: the library's face."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
-from qcandle.convert.hub import resolve
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from qcandle.convert.sources import resolve
+from qcandle.cpu import compiler
 from qcandle.cpu.cores import thread_count
 from qcandle.errors import InputError
 from qcandle.files import model_file
-from qcandle.generation.answer import Answer, Completion, Stop
-from qcandle.generation.sampling import Sampler, Sampling
+from qcandle.files.values import as_stored
+from qcandle.generation import batching, scoring
+from qcandle.generation.answer import Completion
+from qcandle.generation.options import Options
+from qcandle.generation.request import Request
+from qcandle.generation.sampling import Sampling
 from qcandle.generation.stream import Stream
-from qcandle.models.config import read_config
+from qcandle.models.adapters import read_adapters
 from qcandle.models.context import Context
 from qcandle.models.decoder import Decoder
+from qcandle.models.families import read_config
 from qcandle.models.runner import Runner
 from qcandle.models.weights import Weights
 from qcandle.progress import Progress, silent
+from qcandle.quant.tensor import QTensor, from_array
 from qcandle.text.messages import Message
 from qcandle.text.tokenizer import Tokenizer
 
-Prompt = str | Iterable[int] | Iterable[Message]
+Text = str | Iterable[int]
+Prompt = Text | Iterable[Message]
 
 
-class Options(TypedDict, total=False):
-    """For the sampling settings, None means the file's value, or else llama.cpp's default."""
-
-    max_tokens: int | None
-    stop: Stop
-    parse_special: bool
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    repeat_last_n: int | None
-    seed: int | None
+def _listed(items: Iterable[Any], what: str) -> list[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InputError(f"{what}, not a {type(items).__name__}")
+    return list(items)
 
 
 class Model:
     """Weights that never change. Threads may share one."""
 
-    def __init__(self, metadata: Mapping[str, Any], runner: Runner, progress: Progress) -> None:
-        self._metadata, self._progress = metadata, progress
+    def __init__(self, metadata: Mapping[str, Any], runner: Runner) -> None:
+        self._metadata, self._config = metadata, runner.decoder.config
         self._runner: Runner | None = runner
-        self._context_length = runner.decoder.config.context_length
         self._sampling = Sampling.from_metadata(metadata)
 
     @property
@@ -55,7 +56,7 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        return self._context_length
+        return self._config.context_length
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -66,23 +67,25 @@ class Model:
             raise InputError("the model is closed")
         return Context(self._runner, max_length)
 
-    def _encode(self, prompt: Prompt, parse_special: bool) -> list[Any]:
+    def _encode(self, prompt: Prompt, options: Options) -> list[Any]:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, parse_special=parse_special)
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-            raise InputError(f"a prompt is a str, a list of ids or a list of messages, not a {type(prompt).__name__}")
-        items: list[Any] = list(prompt)
-        return self.tokenizer.encode_chat(items) if items and isinstance(items[0], Mapping) else items
+            return self.tokenizer.encode(prompt, parse_special=bool(options.get("parse_special")))
+        items = _listed(prompt, "a prompt is a str, a list of ids or a list of messages")
+        if items and isinstance(items[0], Mapping):
+            return self.tokenizer._encode_chat(items, options.get("template_variables") or {})
+        return items
+
+    def _request(self, prompt: Prompt, options: Options) -> Request:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        context = options.get("context") or self.context()
+        if not isinstance(context, Context) or context._runner is not self._runner:
+            raise InputError("context= must come from this model's `context()`")
+        return Request(context, self._encode(prompt, options), self.tokenizer, self._sampling, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Bad arguments raise here; the work starts with the first piece."""
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        max_tokens, stop = options.pop("max_tokens", None), options.pop("stop", None)
-        context = self.context()
-        ids = context._checked(self._encode(prompt, options.pop("parse_special", False)))
-        answer = Answer(self.tokenizer, ids, context.max_length - len(ids), max_tokens, stop)
-        return Stream(context, answer, Sampler(self._sampling.changed(**options)), self._progress)
+        return Stream(self._request(prompt, options))
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         with self.stream(prompt, **options) as stream:
@@ -90,6 +93,72 @@ class Model:
                 pass
         assert stream.result
         return stream.result
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, parallel: int = batching.PARALLEL, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """What `generate` would give for each, with up to `parallel` of them sharing every step."""
+        if options.get("context"):
+            raise InputError("generate_many takes no context=: each prompt needs its own")
+        encoded = [self._encode(prompt, options) for prompt in _listed(prompts, "prompts is a list")]
+        for ids in encoded:
+            self.context()._checked(ids, 0)
+        answers = []
+
+        def requests() -> Iterator[Request]:
+            for ids in encoded:
+                request = self._request(ids, options)
+                answers.append(request.answer)
+                yield request
+
+        for _, error in batching.run_all(requests(), parallel):
+            if error:
+                raise error
+        return [answer.completion() for answer in answers]
+
+    def _joined(self, prompt: Prompt, continuation: Text) -> tuple[list[int], int]:
+        """The ids of both, and where the continuation starts. A token that spans the two belongs to it."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str):
+            opening = tokenizer._opened(
+                tokenizer.encode(prompt.rstrip() if isinstance(continuation, str) else prompt, add_special=False)
+            )
+            if isinstance(continuation, str):
+                whole = tokenizer._opened(tokenizer.encode(prompt + continuation, add_special=False))
+                first = len(os.path.commonprefix([opening, whole]))  # type: ignore[type-var]
+                return (whole, first) if first else ([tokenizer._anchor(), *whole], 1)
+        else:
+            opening = self._encode(prompt, {})
+        rest = (
+            tokenizer._scheme.encode(continuation, may_add_space=False)
+            if isinstance(continuation, str)
+            else continuation
+        )
+        opening = opening or [tokenizer._anchor()]
+        return [*opening, *_listed(rest, "a continuation is a str or a list of ids")], len(opening)
+
+    def score(self, prompt: Prompt, continuations: Iterable[Text]) -> list[scoring.Score]:
+        """How likely each continuation is after the prompt, which is read once."""
+        context, prompt = self.context(), prompt if isinstance(prompt, str) else self._encode(prompt, {})
+        joined = [
+            self._joined(prompt, continuation) for continuation in _listed(continuations, "continuations is a list")
+        ]
+        checked = [(context._checked(ids, 0), first) for ids, first in joined]
+        return [scoring.score(context, ids, first) for ids, first in checked]
+
+    def embed(
+        self, texts: str | Iterable[Text], *, pooling: str | None = None, normalize: bool = True
+    ) -> NDArray[np.float32]:
+        """(len(texts), width), or (width,) for one str. `pooling` is "mean", "cls" or "last"; by default the file's."""
+        if isinstance(texts, str):
+            return self.embed([texts], pooling=pooling, normalize=normalize)[0]  # type: ignore[no-any-return]
+        stated = self._metadata.get(f"{self._metadata['general.architecture']}.pooling_type")
+        pooling = pooling or (scoring.POOLINGS.get(stated, "mean") if isinstance(stated, int) else "mean")
+        if pooling not in scoring.POOLINGS.values():
+            raise InputError(f"pooling is one of {', '.join(scoring.POOLINGS.values())}, not {pooling!r}")
+        encoded = [self.context()._checked(self._encode(text, {}), 0) for text in _listed(texts, "texts is a list")]
+        vectors = [scoring.embed(self.context(), ids, pooling, normalize) for ids in encoded]
+        return np.array(vectors, np.float32).reshape(len(vectors), self._config.width)
 
     def close(self) -> None:
         """The weights are freed once no context or stream is left."""
@@ -103,11 +172,31 @@ class Model:
 
 
 def load(
-    source: str | os.PathLike[str], *, threads: int | None = None, progress: Progress | None = None, mmap: bool = False
+    source: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    mmap: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, QTensor | ArrayLike | None] | None = None,
+    adapters: Mapping[Any, float] | None = None,
 ) -> Model:
-    """`source` is a GGUF file, a folder of safetensors, or a name on the Hugging Face hub."""
+    """`source` is a GGUF or GGML file, a folder of safetensors, or a name on the Hugging Face hub.
+
+    `metadata` and `tensors` are merged over the file's, and None removes an entry. `adapters` maps paths to scales.
+    """
     threads, progress = thread_count(threads), progress or silent
-    with model_file.open(resolve(source, progress)) as file:
-        config = read_config(file.metadata)
-        decoder = Decoder(config, Weights(file.tensors, threads=threads, mmap=mmap, progress=progress))
-        return Model(file.metadata, Runner(decoder, threads), progress)
+    if not all(isinstance(given, Mapping | None) for given in (metadata, tensors, adapters)):
+        raise InputError("metadata, tensors and adapters are dictionaries")
+    with compiler.reporting(progress), model_file.open(resolve(source, progress, threads)) as file:
+        keys = {**file.metadata, **{key: as_stored(value) for key, value in (metadata or {}).items()}}
+        keys = {key: value for key, value in keys.items() if value is not None}
+        given = {**file.tensors, **(tensors or {})}
+        stored = {
+            name: t if isinstance(t, QTensor) else from_array(np.array(t)) for name, t in given.items() if t is not None
+        }
+        config = read_config(keys)
+        updates = read_adapters(adapters or {}, stored, keys["general.architecture"])
+        return Model(
+            keys, Runner(Decoder(config, Weights(config, stored, updates, threads, mmap, progress)), threads, progress)
+        )

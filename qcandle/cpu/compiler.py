@@ -5,13 +5,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from qcandle.cpu import target
+from qcandle.progress import Progress
 from qcandle.storage import cache_folder, replacing
 
 _KERNEL_PACKAGES = ("cpu", "quant", "nn")
@@ -21,17 +23,22 @@ _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-_observer: ContextVar[Callable[[float], None] | None] = ContextVar("observer", default=None)
+_observers: ContextVar[tuple[Callable[[float], None], ...]] = ContextVar("observers", default=())
 
 
 @contextmanager
 def observing(observer: Callable[[float], None]) -> Iterator[None]:
     """Call `observer` with the seconds that each kernel took, if it was not in the cache."""
-    token = _observer.set(observer)
+    token = _observers.set((*_observers.get(), observer))
     try:
         yield
     finally:
-        _observer.reset(token)
+        _observers.reset(token)
+
+
+def reporting(progress: Progress) -> AbstractContextManager[None]:
+    compiled = count(1)
+    return observing(lambda _: progress("compile", next(compiled), 0))
 
 
 @cache
@@ -104,7 +111,7 @@ def _compile(source: Callable[[str], str], symbol: str, path: Path) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, durable=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
-    if observer := _observer.get():
+    for observer in _observers.get():
         observer(time.perf_counter() - start)
     return code
 

@@ -6,7 +6,7 @@ from math import factorial, log
 import numpy as np
 
 from qcandle.cpu import target
-from qcandle.cpu.vector import Operand, Vec, call, concatenate, emit, llvm_type, unify, where
+from qcandle.cpu.vector import Operand, Vec, call, concatenate, constant, emit, llvm_type, unify, where
 
 _ROUNDER = 1.5 * 2**23  # added to a float32, it leaves the nearest integer in the low bits
 
@@ -44,6 +44,8 @@ def fold(x: Vec, combine: Callable[[Vec, Vec], Vec], lanes: int = 1) -> Vec:
 
 
 def total(x: Vec) -> Vec:
+    if short := -x.lanes % (1 << (x.lanes - 1).bit_length()):
+        x = concatenate([x, constant(0, x.dtype, short)])
     return fold(x, Vec.__add__)
 
 
@@ -60,6 +62,15 @@ def nearest_integer(x: Vec) -> Vec:
     return (x + _ROUNDER).view(np.int32) - int(np.float32(_ROUNDER).view(np.int32))
 
 
+def rounded(x: Vec) -> Vec:
+    """The same, as float32."""
+    return x + _ROUNDER - _ROUNDER
+
+
+def count_ones(x: Vec) -> Vec:
+    return call("llvm.ctpop", x.dtype, x.lanes, x)
+
+
 def exp(x: Vec) -> Vec:
     """Within 3e-7 of the truth, relatively. Exactly 1 at 0, and 0 below -64 so that no slow subnormal follows."""
     bounded = clip(x, -64.0, 88.0)
@@ -72,6 +83,34 @@ def exp(x: Vec) -> Vec:
         series = fma(series, rest, 1 / factorial(degree))
     two_to_power = (shifted.view(np.int32) + 127 << 23).view(np.float32)
     return where(x < -64.0, 0.0, two_to_power * series)
+
+
+def sigmoid(x: Vec) -> Vec:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def silu(x: Vec) -> Vec:
+    return x / (1.0 + exp(-x))
+
+
+def gelu(x: Vec) -> Vec:
+    """The tanh approximation, which is what GPT-2, Phi-2 and Gemma were trained with."""
+    return x / (1.0 + exp(x * fma(x * x, 0.044715, 1.0) * -((8 / np.pi) ** 0.5)))
+
+
+def soft_cap(x: Vec, cap: Vec) -> Vec:
+    """cap * tanh(x / cap)"""
+    return cap - 2.0 * cap / (1.0 + exp(x * (2.0 / cap)))
+
+
+def softplus(x: Vec) -> Vec:
+    """log(1 + exp(x)), through the series log(1 + y) = 2 atanh(y / (2 + y))."""
+    y = exp(-abs(x))
+    ratio = y / (y + 2.0)
+    series: Operand = 0.0
+    for odd in range(15, 0, -2):
+        series = fma(series, ratio * ratio, 2 / odd)
+    return fma(series, ratio, maximum(x, 0.0))
 
 
 def from_half(x: Vec) -> Vec:

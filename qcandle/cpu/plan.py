@@ -25,18 +25,20 @@ class Job(NamedTuple):
     name: str
     tasks: tuple[tuple[Task, int], ...]  # each with its number of units
     cost: float
+    weight_bytes: int
 
     @property
     def units(self) -> int:
         return sum(units for _, units in self.tasks)
 
 
-_profiler: ContextVar[Callable[[Job, float], None] | None] = ContextVar("profiler", default=None)
+Profiler = Callable[[list[Job], list[float]], None]
+_profiler: ContextVar[Profiler | None] = ContextVar("profiler", default=None)
 
 
 @contextmanager
-def profiling(profiler: Callable[[Job, float], None]) -> Iterator[None]:
-    """Call `profiler` with every job that runs, and its seconds."""
+def profiling(profiler: Profiler) -> Iterator[None]:
+    """Call `profiler` with the jobs of every plan that runs, and the time before the first and after each."""
     token = _profiler.set(profiler)
     try:
         yield
@@ -52,9 +54,9 @@ class Plan:
         self._jobs: list[Job] = []
         self._kept: dict[Hashable, Any] = {}
 
-    def add(self, name: str, *tasks: tuple[Task, int], cost: float = 0) -> None:
+    def add(self, name: str, *tasks: tuple[Task, int], cost: float = 0, weight_bytes: int = 0) -> None:
         """A job whose units, of all its tasks, may run in any order and at once. `cost` is in multiply-adds."""
-        self._jobs.append(Job(name, tasks, cost))
+        self._jobs.append(Job(name, tasks, cost, weight_bytes))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._kept:
@@ -66,14 +68,15 @@ class Plan:
         return self.once((name, shape), lambda: zeros(dtype, *shape))
 
     @cached_property
-    def _table(self) -> NDArray[np.void]:
+    def _address(self) -> int:
+        """Of the table of jobs that the pool reads."""
         tasks = np.array([(t.entry, t.arguments, units) for job in self._jobs for t, units in job.tasks], TASK)
         self._kept[TASK] = tasks
         address, jobs = tasks.ctypes.data, []
         for job in self._jobs:
             jobs.append((address, job.units))
             address += len(job.tasks) * TASK.itemsize
-        return np.array(jobs, JOB)
+        return int(self.once(JOB, lambda: np.array(jobs, JOB)).ctypes.data)
 
     @cached_property
     def _slices(self) -> tuple[list[tuple[int, int]], bool]:
@@ -86,17 +89,16 @@ class Plan:
         return slices, sum(job.cost for job in self._jobs) < _SHORT_PLAN
 
     def run(self) -> None:
-        pool, table, (slices, is_short) = shared_pool(self.threads), self._table, self._slices
+        pool, address, (slices, is_short) = shared_pool(self.threads), self._address, self._slices
         if profiler := _profiler.get():
             marks = [time.perf_counter()]
-            for index in range(len(table)):
-                pool.run(table, index, index + 1, hold_gil=True)
+            for index in range(len(self._jobs)):
+                pool.run(address, index, index + 1, hold_gil=True)
                 marks.append(time.perf_counter())
-            for job, start, end in zip(self._jobs, marks, marks[1:], strict=False):
-                profiler(job, end - start)
+            profiler(self._jobs, marks)
             return
         for first, stop in slices:
-            pool.run(table, first, stop, hold_gil=is_short)
+            pool.run(address, first, stop, hold_gil=is_short)
 
 
 def run_once(task: Task, units: int, threads: int, *, cost: float) -> None:

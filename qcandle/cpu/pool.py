@@ -14,7 +14,6 @@ import threading
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qcandle.cpu.control import Variable, call_address, loop, pause, repeat_while, when
 from qcandle.cpu.kernel import kernel
@@ -136,9 +135,9 @@ class Pool:
             shared.seats["lock"][me] = allocate_lock()
             threading.Thread(target=serve, args=(me,), name="qcandle", daemon=True).start()
 
-    def run(self, jobs: NDArray[np.void], first: int, stop: int, *, hold_gil: bool) -> None:
+    def run(self, jobs: int, first: int, stop: int, *, hold_gil: bool) -> None:
         post = self._post_holding_gil if hold_gil else self._post_without_gil
-        post(jobs.ctypes.data, first, stop)
+        post(jobs, first, stop)
 
 
 _pools: dict[int, Pool] = {}

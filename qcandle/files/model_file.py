@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from qcandle.errors import FormatError, MissingError
-from qcandle.files import foreign, shards
+from qcandle.files import foreign, ggml_reader, shards
 from qcandle.files.gguf_reader import MAGIC, read_gguf
 from qcandle.files.source import Source
 from qcandle.files.values import setting
@@ -37,6 +37,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, QTensor]]:
         raise source.error(part)
     if MAGIC.startswith(start[:4]):
         return read_gguf(source)
+    if start[:4] in ggml_reader.MAGICS:
+        return ggml_reader.read_ggml(source)
     raise source.error(foreign.describe(start))
 
 

@@ -104,6 +104,15 @@ def element_kind(values: Any) -> Kind:
     return Kind.FLOAT32 if kinds & {Kind.FLOAT32, Kind.FLOAT64} else Kind.INT64
 
 
+def as_stored(value: Any) -> Any:
+    """What a file would give back for it: a plain float has 32 bits there."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, tuple):
+        return list(value)
+    return float(np.float32(value)) if type(value) is float else value
+
+
 REQUIRED: Any = object()
 _CALLED = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "an array"}
 

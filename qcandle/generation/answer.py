@@ -6,11 +6,12 @@ from numbers import Integral
 from typing import Literal
 
 from qcandle.errors import InputError
+from qcandle.generation.logprobs import TokenLogprob
+from qcandle.generation.options import Options
 from qcandle.generation.stopping import StopFilter
 from qcandle.text.tokenizer import Detokenizer, Tokenizer, checked_ids
 
 FinishReason = Literal["stop", "length", "cancelled"]
-Stop = str | int | Iterable[str | int] | None
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,12 @@ class Completion:
     tokens: list[int]
     prompt_tokens: list[int]
     finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None = None  # one for each of `tokens`, if they were asked for
 
 
 class Answer:
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], room: int, max_tokens: int | None, stop: Stop) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], room: int, options: Options) -> None:
+        max_tokens, stop = options.get("max_tokens"), options.get("stop")
         if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number of 0 or more, not {max_tokens!r}")
         stops = (
@@ -34,19 +37,22 @@ class Answer:
         self._stop_ids = {*vocabulary.turn_ends, *(vocabulary.controls.get(text) for text in texts)}
         self._stop_ids.update(checked_ids((s for s in stops if not isinstance(s, str)), len(tokenizer)))
         self._filter, self._detokenizer = StopFilter(texts), Detokenizer(tokenizer, after=prompt)
-        self._limit = room if max_tokens is None else min(room, max_tokens)
+        self.limit = room if max_tokens is None else min(room, max_tokens)
         self._pieces: list[str] = []
         self.prompt, self.tokens = prompt, list[int]()
-        self.finish_reason: FinishReason | None = None if self._limit else "length"
+        self.logprobs = None if options.get("logprobs") is None else list[TokenLogprob]()
+        self.finish_reason: FinishReason | None = None if self.limit else "length"
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, logprob: TokenLogprob | None) -> str:
         """Take a sampled token, and return the text that is now certain."""
         reason: FinishReason | None = "stop"
         text = ""
         if token not in self._stop_ids:
             self.tokens.append(token)
+            if logprob and self.logprobs is not None:
+                self.logprobs.append(logprob)
             text = self._detokenizer.add(token)
-            reason = "length" if len(self.tokens) == self._limit else None
+            reason = "length" if len(self.tokens) == self.limit else None
         piece = self._filter.add(text + self._detokenizer.finish() if reason else text)
         piece += self._filter.finish() if reason else ""
         self._pieces.append(piece)
@@ -54,4 +60,5 @@ class Answer:
         return piece
 
     def completion(self) -> Completion:
-        return Completion("".join(self._pieces), self.tokens[:], self.prompt[:], self.finish_reason or "cancelled")
+        reason, logprobs = self.finish_reason or "cancelled", None if self.logprobs is None else self.logprobs[:]
+        return Completion("".join(self._pieces), self.tokens[:], self.prompt[:], reason, logprobs)

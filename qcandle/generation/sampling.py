@@ -22,6 +22,8 @@ _RULES = {  # (kind, least, greatest, in words)
     "min_p": (Real, 0, 1, "from 0 to 1"),
     "repeat_penalty": (Real, 1e-6, 1e6, "a number above 0"),
     "repeat_last_n": (Integral, -1, inf, "a whole number, or -1 for the whole text"),
+    "presence_penalty": (Real, -100, 100, "from -100 to 100"),
+    "frequency_penalty": (Real, -100, 100, "from -100 to 100"),
     "seed": (Integral, -inf, inf, "a whole number"),
 }
 
@@ -41,6 +43,8 @@ class Sampling:
     min_p: float = 0.05
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int | None = None
 
     @classmethod
@@ -49,9 +53,9 @@ class Sampling:
         usable: dict[str, Any] = {name: value for name, value in found.items() if _is_allowed(name, value)}
         return cls(**usable)
 
-    def changed(self, **options: Any) -> "Sampling":
+    def changed(self, options: Mapping[str, Any]) -> "Sampling":
         """None leaves a setting as it is."""
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None and name in _RULES}
         for name, value in given.items():
             if not _is_allowed(name, value):
                 raise InputError(f"{name} must be {_RULES[name][3]}, not {value!r}")
@@ -65,13 +69,11 @@ class Sampler:
         self._count = 1 if settings.temperature == 0 else int(settings.top_k)
         self._largest = Largest(self._count) if 0 < self._count <= _FEW_CANDIDATES else None
 
-    def __call__(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
-        """`logits` may be changed."""
+    def __call__(self, logits: NDArray[np.float32]) -> int:
         settings = self._settings
-        self._penalize(logits, history)
         ids, best = self._candidates(logits)
         if not isfinite(best[0]):
-            raise FormatError("the model's logits are not finite: its weights are probably damaged")
+            raise FormatError("no token has a finite logit: all are banned, or the model's weights are damaged")
         if self._count == 1:
             return int(ids[0])
         below_best = best.astype(np.float64) - best[0]
@@ -82,12 +84,15 @@ class Sampler:
         running = np.exp(below_best[:kept] / max(settings.temperature, 1e-30)).cumsum()
         return int(ids[running.searchsorted(self._random.random() * running[-1])])
 
-    def _penalize(self, logits: NDArray[np.float32], history: Sequence[int]) -> None:
+    def penalize(self, logits: NDArray[np.float32], history: Sequence[int], generated: Sequence[int]) -> None:
         penalty, last_n = self._settings.repeat_penalty, self._settings.repeat_last_n
         if penalty != 1 and last_n:
             recent = np.array(history[-last_n:] if last_n > 0 else history, np.int64)
             seen = logits[recent]
             logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self._settings.presence_penalty or self._settings.frequency_penalty:
+            tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
+            logits[tokens] -= self._settings.presence_penalty + self._settings.frequency_penalty * counts
 
     def _candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         if self._largest:

@@ -2,38 +2,38 @@
 
 from collections.abc import Generator
 from contextlib import suppress
+from threading import Event
 from typing import Self
 
-from qcandle.generation.answer import Answer, Completion
-from qcandle.generation.sampling import Sampler
-from qcandle.models.context import Context, feed_together
-from qcandle.progress import Progress
+from qcandle.generation.answer import Completion
+from qcandle.generation.request import Request
+from qcandle.models.context import CHUNK, step
+
+
+def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
+    answer, context, runner = request.answer, request.context, request.context._runner
+    if answer.finish_reason:
+        return
+    request.begin()
+    if answer.limit > 1:  # so that its kernels are not compiled in the middle of the text
+        runner.prepare([context._reading([0], 1)])
+    total = len(request.unread)
+    runner.progress("prompt", 0, total)
+    while not (answer.finish_reason or closed.is_set()):
+        feed = request.next_feed(CHUNK, may_guess=True)
+        logits = step([feed])
+        if request.unread:
+            runner.progress("prompt", total - len(request.unread) + len(feed.ids), total)
+        if not closed.is_set() and (piece := request.take(feed, logits)):
+            yield piece
 
 
 class Stream:
     """An iterator of strings that join to the whole text."""
 
-    def __init__(self, context: Context, answer: Answer, sampler: Sampler, progress: Progress) -> None:
-        self._answer, self._is_closed = answer, False
-        self._pieces = self._generate(context, sampler, progress)
-
-    def _generate(self, context: Context, sampler: Sampler, progress: Progress) -> Generator[str, None, None]:
-        answer = self._answer
-        if answer.finish_reason:
-            return
-        unread = answer.prompt[len(context) :]
-        progress("prompt", 0, len(unread))
-        for done, logits in context._read(unread):  # noqa: B007
-            progress("prompt", done, len(unread))
-            if self._is_closed:
-                return
-        while not self._is_closed:
-            token = sampler(logits[0], context._tokens)
-            if piece := answer.add(token):
-                yield piece
-            if answer.finish_reason or self._is_closed:
-                return
-            logits = feed_together([(context, [token], 1)])
+    def __init__(self, request: Request) -> None:
+        self._answer, self._closed = request.answer, Event()
+        self._pieces = _pieces(request, self._closed)
 
     def __iter__(self) -> Self:
         return self
@@ -44,11 +44,11 @@ class Stream:
     @property
     def result(self) -> Completion | None:
         """None until the answer has ended or the stream was closed."""
-        return self._answer.completion() if self._answer.finish_reason or self._is_closed else None
+        return self._answer.completion() if self._answer.finish_reason or self._closed.is_set() else None
 
     def close(self) -> None:
         """Stop after the step in progress. Any thread may call this."""
-        self._is_closed = True
+        self._closed.set()
         with suppress(ValueError):  # another thread is inside it, and will see the flag
             self._pieces.close()
 

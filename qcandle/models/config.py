@@ -1,77 +1,69 @@
-"""A decoder's dimensions, from a file's metadata."""
+"""`Config`: all that tells one decoder from another."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite
-from typing import Any
+from enum import Enum, auto
 
-from qcandle.errors import FormatError
-from qcandle.files.values import REQUIRED, setting
 from qcandle.nn.cache import Heads
+from qcandle.nn.recurrent import DeltaShape
+from qcandle.nn.rope import RopeConfig
 
-ARCHITECTURES = ("llama",)
-MAX_HEAD_SIZE = 1024
+
+class Mixer(Enum):
+    """How a layer passes information between positions."""
+
+    ATTENTION = auto()
+    SHORT_CONVOLUTION = auto()
+    DELTA_RULE = auto()
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    rope: RopeConfig | None
+    window: int | None = None
+    mixer: Mixer = Mixer.ATTENTION
 
 
 @dataclass(frozen=True)
 class Config:
-    layers: int
+    """The defaults are Llama's."""
+
+    layers: tuple[LayerConfig, ...]
     width: int
-    feed_forward: int
     heads: Heads
     context_length: int
+    original_length: int  # of the context that it was first trained on
     norm_epsilon: float
-    rope_dimensions: int
-    rope_base: float
-    rope_scale: float  # positions are divided by it
+    query_scale: float
 
+    layer_norm: bool = False  # in place of RMS norm
+    post_norms: bool = False  # on each branch's result, before it is added
+    parallel: bool = False  # the mixer and the feed-forward network share one input
+    learned_positions: bool = False
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
 
-def _architecture(metadata: Mapping[str, Any]) -> str:
-    name: str = setting(metadata, "general.architecture", str)
-    supported = f"qcandle runs language models of these architectures: {', '.join(ARCHITECTURES)}"
-    if metadata.get("general.type") == "adapter":
-        raise FormatError(f"this file is a LoRA adapter, not a model; {supported}")
-    if name == "clip" or metadata.get("general.type") == "mmproj":
-        raise FormatError(f"this file is a vision projector, not a model; {supported}")
-    if name not in ARCHITECTURES:
-        raise FormatError(f"the architecture {name!r} is not supported; {supported}")
-    return name
+    query_key_norms: bool = False
+    attention_cap: float | None = None
+    attention_gate: bool = False  # each head's query is followed by a gate for its result
+    query_sharpening: float = 0.0
 
+    activation: str = "silu"
+    gated: bool = True
+    experts: int = 0
+    experts_used: int = 0
+    expert_scale: float = 1.0
 
-def read_config(metadata: Mapping[str, Any]) -> Config:
-    prefix = _architecture(metadata)
+    convolution_length: int = 0
+    delta: DeltaShape | None = None
 
-    def positive(key: str, kind: type, default: Any = REQUIRED) -> Any:
-        value = setting(metadata, f"{prefix}.{key}", kind, default)
-        if not (value > 0 and isfinite(value)):
-            raise FormatError(f"{prefix}.{key} must be positive, not {value}")
-        return value
+    ffn_norm_name: str = "ffn_norm"
+    output_norm_name: str = "output_norm"
+    draft_layers: int = 0  # that follow the model's own in the file, for an engine that drafts tokens with them
 
-    width, query_heads = positive("embedding_length", int), positive("attention.head_count", int)
-    size = positive("attention.key_length", int, width // query_heads)
-    heads = Heads(query_heads, positive("attention.head_count_kv", int, query_heads), size)
-    rotated = positive("rope.dimension_count", int, size)
-    if heads.query % heads.key_value:
-        raise FormatError(f"{heads.query} query heads cannot share {heads.key_value} key-value heads evenly")
-    if size % 2 or size > MAX_HEAD_SIZE or positive("attention.value_length", int, size) != size:
-        raise FormatError(f"keys and values must have one even size, of at most {MAX_HEAD_SIZE}")
-    if rotated % 2 or rotated > size:
-        raise FormatError(f"cannot rotate {rotated} dimensions of a head of {size}")
-    if setting(metadata, f"{prefix}.expert_count", int, 0):
-        raise FormatError("mixtures of experts are not supported")
-    scaling = setting(metadata, f"{prefix}.rope.scaling.type", str, "linear")
-    if scaling not in ("none", "linear"):
-        raise FormatError(f"RoPE scaling of type {scaling!r} is not supported")
-    factor = setting(metadata, f"{prefix}.rope.scale_linear", float, 0.0)
-    factor = setting(metadata, f"{prefix}.rope.scaling.factor", float, factor)
-    return Config(
-        layers=positive("block_count", int),
-        width=width,
-        feed_forward=positive("feed_forward_length", int),
-        heads=heads,
-        context_length=positive("context_length", int),
-        norm_epsilon=positive("attention.layer_norm_rms_epsilon", float),
-        rope_dimensions=rotated,
-        rope_base=positive("rope.freq_base", float, 10000.0),
-        rope_scale=factor if factor > 0 and scaling == "linear" else 1.0,
-    )
+    @property
+    def attention_layers(self) -> int:
+        return sum(layer.mixer is Mixer.ATTENTION for layer in self.layers)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return self.attention_layers * self.heads.key_value * self.heads.size * 4

@@ -1,32 +1,44 @@
 """`Context`: all that changes while a model reads a text."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.errors import InputError
 from qcandle.models.runner import Runner
-from qcandle.nn.batch import Reading
+from qcandle.nn.batch import Reading, Result
 from qcandle.text.tokenizer import checked_ids
 
 CHUNK = 512  # tokens of a prompt in one step
-_CHUNK_WITH_LOGITS = 128
+_CHUNK_WITH_RESULTS = 64
 
 
 class Context:
     """One thread at a time may use a context; any number of contexts may share a model."""
 
     def __init__(self, runner: Runner, max_length: int | None) -> None:
+        config = runner.decoder.config
         if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
             raise InputError(f"max_length must be a positive whole number, not {max_length!r}")
         self._runner, self._cache = runner, runner.decoder.new_cache()
-        self._max_length = max_length or runner.decoder.config.context_length
+        self._max_length = int(max_length or config.context_length)
+        if config.learned_positions and self._max_length > config.context_length:
+            raise InputError(f"max_length is {max_length}, but this model knows {config.context_length} positions")
         self._tokens: list[int] = []
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tokens[:]
 
     @property
     def max_length(self) -> int:
@@ -34,37 +46,81 @@ class Context:
 
     def feed(self, ids: Iterable[int], *, all_logits: bool = False) -> NDArray[np.float32]:
         """Read more tokens, and return the logits after the last, or after each."""
-        tokens = self._checked(ids)
-        if not all_logits:
-            *_, (_, logits) = self._read(tokens)
-            return logits[0]  # type: ignore[no-any-return]
-        every = np.empty((len(tokens), self._runner.decoder.vocabulary_size), np.float32)
-        for done, logits in self._read(tokens, all_logits=True):
-            every[done - len(logits) : done] = logits
-        return every
+        tokens = self._checked(ids, len(self))
+        if all_logits:
+            return self._gather(tokens, "logits")
+        self._skim(tokens[: (len(tokens) - 1) // CHUNK * CHUNK])
+        return step([Feed(self, tokens[(len(tokens) - 1) // CHUNK * CHUNK :], 1)])[0]  # type: ignore[no-any-return]
 
-    def _checked(self, ids: Iterable[int]) -> list[int]:
+    def hidden_states(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """Read more tokens. Return (layers + 1, len(ids), width): each layer's input, then the normalized output."""
+        return self._gather(self._checked(ids, len(self)), "hidden states").swapaxes(0, 1)
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens."""
+        if not isinstance(length, Integral) or not 0 <= length <= len(self):
+            raise InputError(f"cannot rewind to {length!r}: the context holds {len(self)} tokens")
+        del self._tokens[length:]
+        self._cache.go_back(len(self))
+
+    def copy(self) -> "Context":
+        twin = copy.copy(self)
+        twin._tokens, twin._cache = self._tokens[:], self._cache.copy()
+        return twin
+
+    def _checked(self, ids: Iterable[int], after: int) -> list[int]:
         tokens = checked_ids(ids, self._runner.decoder.vocabulary_size)
         if not tokens:
             raise InputError("the prompt is empty: there must be at least one token to read")
-        if len(self) + len(tokens) > self._max_length:
-            raise InputError(
-                f"the prompt has {len(self) + len(tokens)} tokens, but the context holds {self._max_length}"
-            )
+        if after + len(tokens) > self._max_length:
+            raise InputError(f"the prompt has {after + len(tokens)} tokens, but the context holds {self._max_length}")
         return tokens
 
-    def _read(self, tokens: list[int], *, all_logits: bool = False) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """After each chunk: (tokens read so far, its logits). Without `all_logits`, only the very last are made."""
-        size = _CHUNK_WITH_LOGITS if all_logits else CHUNK
-        for start in range(0, len(tokens), size):
-            chunk = tokens[start : start + size]
-            done = start + len(chunk)
-            yield done, feed_together([(self, chunk, len(chunk) if all_logits else int(done == len(tokens)))])
+    def _shared_length(self, tokens: list[int]) -> int:
+        pairs = enumerate(zip(self._tokens, tokens, strict=False))
+        return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(self), len(tokens)))
+
+    def _keep_prefix(self, tokens: list[int]) -> list[int]:
+        """Rewind to what the context shares with `tokens` and need not read again; return the rest of them."""
+        self.rewind(self._shared_length(tokens))
+        self.rewind(self._cache.length)
+        return tokens[len(self) :]
+
+    def _skim(self, tokens: list[int]) -> None:
+        for start in range(0, len(tokens), CHUNK):
+            step([Feed(self, tokens[start : start + CHUNK], 0)])
+
+    def _results(self, tokens: list[int], result: Result) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """(where a chunk starts, a row for each of its tokens)"""
+        for start in range(0, len(tokens), _CHUNK_WITH_RESULTS):
+            chunk = tokens[start : start + _CHUNK_WITH_RESULTS]
+            yield start, step([Feed(self, chunk, len(chunk))], result)
+
+    def _gather(self, tokens: list[int], result: Result) -> NDArray[np.float32]:
+        for start, rows in self._results(tokens, result):
+            if not start:
+                every = np.empty((len(tokens), *rows.shape[1:]), np.float32)
+            every[start : start + len(rows)] = rows
+        return every
+
+    def _reading(self, ids: list[int], outputs: int) -> Reading:
+        """After a rewind or an interrupted step, a recurrent state must first catch up with the tokens."""
+        self._cache.go_back(len(self))
+        while self._cache.length < len(self):
+            known = self._tokens[self._cache.length : self._cache.length + CHUNK]
+            self._runner.step([Reading(self._cache, known, 0, self._max_length)], "logits")
+        return Reading(self._cache, ids, outputs, self._max_length)
 
 
-def feed_together(feeds: Sequence[tuple[Context, list[int], int]]) -> NDArray[np.float32]:
-    """One step over (context, checked ids, how many logits) of distinct contexts of one model."""
-    logits = feeds[0][0]._runner.step([Reading(c._cache, len(c), ids, outputs) for c, ids, outputs in feeds])
+class Feed(NamedTuple):
+    context: Context
+    ids: list[int]  # checked
+    outputs: int  # results are wanted for so many of the last
+
+
+def step(feeds: Sequence[Feed], result: Result = "logits") -> NDArray[np.float32]:
+    """One pass of the model over distinct contexts."""
+    results = feeds[0].context._runner.step([context._reading(ids, n) for context, ids, n in feeds], result)
     for context, ids, _ in feeds:
         context._tokens += ids
-    return logits
+    return results

@@ -1,72 +1,157 @@
-"""The transformer. Attributes are named as the file's tensors are."""
+"""The one decoder that every family is a configuration of. Attributes are named as the file's tensors are."""
+
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.cpu.plan import Plan
-from qcandle.errors import FormatError
 from qcandle.models.config import Config
+from qcandle.models.mixers import mixer
 from qcandle.models.weights import Weights
-from qcandle.nn.attention import attention
-from qcandle.nn.batch import Batch, embed, keep_outputs
-from qcandle.nn.cache import KeyValueCache
+from qcandle.nn.batch import Batch
+from qcandle.nn.cache import Cache
+from qcandle.nn.experts import Experts, add_experts
 from qcandle.nn.linear import add_linear, linear
-from qcandle.nn.norm import normalize
-from qcandle.nn.rope import Rope
-from qcandle.quant.matmul import swiglu
+from qcandle.nn.norm import add_normalized, normalize
+from qcandle.nn.rope import Rope, RopeConfig
+from qcandle.nn.rows import assign, look_up, take
+from qcandle.quant.activations import Activations, prepare
+from qcandle.quant.matmul import activate
+from qcandle.quant.matrix import Matrix
+from qcandle.quant.tensor import from_array
+
+Rows = NDArray[np.float32]  # (tokens, width, padded to whole groups)
+
+
+class FeedForward:
+    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+        width, hidden = config.width, weights.shape(f"{name}.ffn_down.weight")[-1]
+        self.activation = config.activation
+        self.ffn_gate: Matrix | None = None
+        if config.gated and f"{name}.ffn_gate.weight" not in weights:
+            self.ffn_gate, self.ffn_up = weights.stacked(f"{name}.ffn_up", [hidden, hidden], width)
+        else:
+            self.ffn_gate = weights.matrix(f"{name}.ffn_gate", hidden, width) if config.gated else None
+            self.ffn_up = weights.matrix(f"{name}.ffn_up", hidden, width)
+        self.ffn_down = weights.matrix(f"{name}.ffn_down", width, hidden)
+        self.post_ffw_norm = weights.norm(f"{name}.post_ffw_norm", width) if config.post_norms else None
+
+    def add_to(self, plan: Plan, residual: Rows, x: Activations) -> None:
+        hidden = activate(plan, x, self.activation, self.ffn_gate, self.ffn_up)
+        add_linear(plan, "down", residual, hidden, self.ffn_down, self.post_ffw_norm)
+
+
+class MixtureOfExperts:
+    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+        stacked, width = f"{name}.ffn_down_exps.weight", config.width
+        hidden = weights.shape(f"{name}.ffn_down.0.weight" if f"{name}.ffn_down.0.weight" in weights else stacked)[-1]
+        self.activation = config.activation
+        self.experts = Experts(
+            router=weights.matrix(f"{name}.ffn_gate_inp", config.experts, width),
+            gate=weights.experts(f"{name}.ffn_gate", hidden, width),
+            up=weights.experts(f"{name}.ffn_up", hidden, width),
+            down=weights.experts(f"{name}.ffn_down", width, hidden),
+            used=config.experts_used,
+            scale=config.expert_scale,
+        )
+
+    def add_to(self, plan: Plan, residual: Rows, x: Activations) -> None:
+        add_experts(plan, residual, x, self.experts, self.activation)
 
 
 class Layer:
-    def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        name, width, heads = f"blk.{index}", config.width, config.heads
-        self.attn_norm = weights.norm(f"{name}.attn_norm", width, config.norm_epsilon)
-        self.attn_q = weights.matrix(f"{name}.attn_q", heads.query * heads.size, width)
-        self.attn_k = weights.matrix(f"{name}.attn_k", heads.key_value * heads.size, width)
-        self.attn_v = weights.matrix(f"{name}.attn_v", heads.key_value * heads.size, width)
-        self.attn_output = weights.matrix(f"{name}.attn_output", width, heads.query * heads.size)
-        self.ffn_norm = weights.norm(f"{name}.ffn_norm", width, config.norm_epsilon)
-        self.ffn_gate = weights.matrix(f"{name}.ffn_gate", config.feed_forward, width)
-        self.ffn_up = weights.matrix(f"{name}.ffn_up", config.feed_forward, width)
-        self.ffn_down = weights.matrix(f"{name}.ffn_down", width, config.feed_forward)
+    def __init__(self, config: Config, weights: Weights, index: int, rope: Rope | None) -> None:
+        name, width = f"blk.{index}", config.width
+        self.attn_norm, self.mixer = weights.norm(f"{name}.attn_norm", width), mixer(config, weights, index, rope)
+        self.post_attention_norm = weights.norm(f"{name}.post_attention_norm", width) if config.post_norms else None
+        self.ffn_norm = None if config.parallel else weights.norm(f"{name}.{config.ffn_norm_name}", width)
+        self.ffn = (MixtureOfExperts if config.experts else FeedForward)(config, weights, name)
+
+    def add_to(self, plan: Plan, x: Rows, mixed: Activations) -> None:
+        """All that follows the mixer, which no longer connects one token with another."""
+        if self.ffn_norm is None:  # parallel: it reads `x` as the mixer did
+            self.ffn.add_to(plan, x, normalize(plan, x, self.attn_norm))
+        add_linear(plan, "mixer output", x, mixed, self.mixer.output, self.post_attention_norm)
+        if self.ffn_norm is not None:
+            self.ffn.add_to(plan, x, normalize(plan, x, self.ffn_norm))
 
 
-def _rope(config: Config, weights: Weights) -> Rope:
-    pairs = config.rope_dimensions // 2
-    frequencies = config.rope_base ** (-np.arange(pairs) / pairs) / config.rope_scale
-    if "rope_freqs.weight" in weights:
-        frequencies /= weights.vector("rope_freqs.weight", pairs)[:pairs]
-    return Rope(frequencies)
+class Embeddings:
+    def __init__(self, config: Config, weights: Weights, is_tied: bool) -> None:
+        shape, factors = (
+            (weights.shape("token_embd.weight")[0], config.width),
+            weights.adapters.pop("token_embd.weight", None),
+        )
+        self.token_embd = (weights.matrix if is_tied else weights.table)("token_embd", *shape)  # held once either way
+        self.update = factors and (from_array(factors.b)._matrix(), from_array(factors.a.T)._matrix())
+        self.scale, self.position_embd = config.embedding_scale, None
+        if config.learned_positions:
+            self.position_embd = weights.table("position_embd", config.context_length, config.width)
+
+    def __call__(self, plan: Plan, batch: Batch) -> Rows:
+        x = look_up(plan, "residual", self.token_embd, batch.ids)
+        if self.update:
+            add_linear(
+                plan, "adapters", x, prepare(plan, look_up(plan, "rank", self.update[0], batch.ids)), self.update[1]
+            )
+        if self.position_embd or self.scale != 1:
+            assign(
+                plan,
+                x,
+                x,
+                self.scale,
+                self.position_embd and look_up(plan, "positions", self.position_embd, batch.positions),
+            )
+        return x
+
+
+def _rope(config: Config, weights: Weights, rope: RopeConfig) -> Rope:
+    names = ("rope_freqs",) * 2 if "rope_freqs.weight" in weights else ("rope_factors_short", "rope_factors_long")
+    pairs = rope.dimensions // 2
+    divisors = [
+        weights.array(f"{name}.weight", pairs) if f"{name}.weight" in weights else np.ones(pairs) for name in names
+    ]
+    return Rope(rope, np.array(divisors, np.float32), config.original_length)
 
 
 class Decoder:
     def __init__(self, config: Config, weights: Weights) -> None:
-        self.config, self.vocabulary_size = config, weights.shape("token_embd.weight")[0]
-        if not self.vocabulary_size:
-            raise FormatError("tensor 'token_embd.weight' has no rows")
-        shape, is_tied = (self.vocabulary_size, config.width), "output.weight" not in weights
-        self.token_embd = weights.matrix("token_embd", *shape, only_looked_up=not is_tied)
-        self.layers = [Layer(config, weights, index) for index in range(config.layers)]
-        self.output_norm = weights.norm("output_norm", config.width, config.norm_epsilon)
-        self.output = self.token_embd if is_tied else weights.matrix("output", *shape)
-        self.rope = _rope(config, weights)
+        self.config, is_tied = config, "output.weight" not in weights
+        self.embeddings = Embeddings(config, weights, is_tied)
+        self.vocabulary_size = self.embeddings.token_embd.rows
+        ropes = {
+            rope: rope and _rope(config, weights, rope) for rope in dict.fromkeys(layer.rope for layer in config.layers)
+        }
+        self.layers = [Layer(config, weights, index, ropes[layer.rope]) for index, layer in enumerate(config.layers)]
+        self.output_norm = weights.norm(config.output_norm_name, config.width)
+        if is_tied:
+            self.output = replace(self.embeddings.token_embd, bias=weights.bias("output", self.vocabulary_size))
+        else:
+            self.output = weights.matrix("output", self.vocabulary_size, config.width)
+        self._state_floats = weights.reserve_state(0)
         weights.finish()
 
-    def new_cache(self) -> KeyValueCache:
-        return KeyValueCache(self.config.layers, self.config.heads)
+    def new_cache(self) -> Cache:
+        return Cache(self.config.attention_layers, self.config.heads, self._state_floats)
 
     def forward(self, plan: Plan, batch: Batch) -> NDArray[np.float32]:
-        """Record one step, and return where it will leave its logits."""
-        x = embed(plan, batch, self.token_embd)  # (tokens, width)
+        """Record one step, and return where it will leave its result: a row for each token that wants one."""
+        x, result = self.embeddings(plan, batch), batch.shape.result
+        earlier_states = len(self.layers) if result == "hidden states" else 0
+        states = np.zeros((batch.tokens, earlier_states + 1, x.shape[1] * (result != "logits")), np.float32)
         for index, layer in enumerate(self.layers):
-            normed = normalize(plan, x, layer.attn_norm)
-            q, k, v = linear(plan, "q, k and v", normed, layer.attn_q, layer.attn_k, layer.attn_v)
-            attended = attention(plan, batch, index, self.config.heads, self.rope, q, k, v)
-            if layer is self.layers[-1]:  # the cache is complete, so only rows that give logits matter now
+            if earlier_states:
+                assign(plan, states[:, index], x)
+            mixed = layer.mixer(plan, batch, normalize(plan, x, layer.attn_norm))
+            if layer is self.layers[-1]:  # the cache is complete, so only the rows that are wanted matter now
                 if not batch.output_rows:
                     return np.empty((0, self.vocabulary_size), np.float32)
-                x, attended = keep_outputs(plan, batch, x, attended)
-            add_linear(plan, "attention output", x, attended, layer.attn_output)
-            hidden = swiglu(plan, normalize(plan, x, layer.ffn_norm), layer.ffn_gate, layer.ffn_up)
-            add_linear(plan, "down", x, hidden, layer.ffn_down)
-        (logits,) = linear(plan, "logits", normalize(plan, x, self.output_norm), self.output)
+                x, mixed = take(plan, batch.output_rows, x, mixed)
+            layer.add_to(plan, x, mixed)
+        if result != "logits":
+            assign(plan, states[:, -1], x, 0.0)
+            add_normalized(plan, states[:, -1], x, self.output_norm)
+            return states[:, :, : self.config.width]
+        (logits,) = linear(plan, "logits", normalize(plan, x, self.output_norm), self.output, cap=self.config.logit_cap)
         return logits[:, : self.vocabulary_size]

@@ -4,17 +4,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.cpu.plan import Plan
+from qcandle.nn.norm import Norm, add_normalized
 from qcandle.quant.activations import Activations, float_rows
 from qcandle.quant.matmul import project
 from qcandle.quant.matrix import Matrix
 
 
-def linear(plan: Plan, name: str, x: Activations, *matrices: Matrix) -> list[NDArray[np.float32]]:
-    """`x @ matrix.T` for each, in one job."""
+def linear(
+    plan: Plan, name: str, x: Activations, *matrices: Matrix, cap: float | None = None
+) -> list[NDArray[np.float32]]:
+    """`x @ matrix.T` for each, in one job, softly capped if there is a `cap`."""
     outs = [float_rows(plan, (name, index), x.tokens, matrix.rows) for index, matrix in enumerate(matrices)]
-    project(plan, name, x, *zip(matrices, outs, strict=True))
+    project(plan, name, x, *zip(matrices, outs, strict=True), cap=cap)
     return outs
 
 
-def add_linear(plan: Plan, name: str, residual: NDArray[np.float32], x: Activations, matrix: Matrix) -> None:
-    project(plan, name, x, (matrix, residual), accumulate=True)
+def add_linear(
+    plan: Plan, name: str, residual: NDArray[np.float32], x: Activations, matrix: Matrix, norm: Norm | None = None
+) -> None:
+    """residual += norm(x @ matrix.T)"""
+    if norm is None:
+        project(plan, name, x, (matrix, residual), accumulate=True)
+    else:
+        add_normalized(plan, residual, linear(plan, name, x, matrix)[0], norm)

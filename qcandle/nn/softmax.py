@@ -11,7 +11,7 @@ import numpy as np
 
 from qcandle.cpu import target
 from qcandle.cpu.control import loop, when
-from qcandle.cpu.maths import exp, fma, from_half, largest, maximum, minimum, total
+from qcandle.cpu.maths import exp, fma, from_half, largest, maximum, minimum, soft_cap, total
 from qcandle.cpu.memory import Int, View, local, span
 from qcandle.cpu.vector import Vec, concatenate, constant, where
 from qcandle.nn.cache import SEGMENT
@@ -23,7 +23,8 @@ _UNROLL = 2
 
 class Query(NamedTuple):
     vector: View
-    last_key: Vec  # the last that it may see, counted from the segment's first
+    too_old: Vec  # it sees the keys after this one, counted from the segment's first,
+    last_key: Vec  # up to this one
     partial: View
 
 
@@ -70,7 +71,9 @@ def _multiply(left: list[View], right: View, depth: Int, columns: span, upcoming
     return [sums[row, :] for row in range(len(left))]
 
 
-def attend_segment(query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View) -> None:
+def attend_segment(
+    query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None
+) -> None:
     """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
     size, width = cached.values.shape[1], target.current().lanes * target.current().registers // 8
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
@@ -82,15 +85,15 @@ def attend_segment(query: Callable[[Int], Query], count: Vec, rows: int, cached:
             for row in range(rows):
                 scores[row, span(key, width)] = sums[row]
         for index in loop(count):
-            _, last_key, partial = query(index)
-            is_seen = constant(np.arange(SEGMENT), np.int32) <= last_key.astype(np.int32)
-            seen = where(is_seen, scores[index, :], _HIDDEN)
+            (_, too_old, last_key, partial), key = query(index), constant(np.arange(SEGMENT), np.int32)
+            is_seen = (key > too_old.astype(np.int32)) & (key <= last_key.astype(np.int32))
+            seen = where(is_seen, scores[index, :] if cap is None else soft_cap(scores[index, :], cap), _HIDDEN)
             peak = maximum(_NO_PEAK, largest(seen))
             scores[index, :] = weights = exp(seen - peak)
             factors[index, :] = _merge_totals(partial, peak, total(weights))
         for dimension in range(0, size, width):
             columns = span(dimension, min(width, size - dimension))
             sums = _multiply([scores[row] for row in range(rows)], cached.values, visible, columns, upcoming.keys)
-            for row, (_, _, partial) in enumerate(tile):
+            for row, (*_, partial) in enumerate(tile):
                 with when(count > row):
                     partial.values[columns] = _blend(partial.values[columns], sums[row], factors[row, :])

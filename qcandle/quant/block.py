@@ -1,11 +1,12 @@
 """Where the bits of a block are, and how a kernel reads them."""
 
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.cpu.maths import from_half
+from qcandle.cpu.maths import from_half, to_half
 from qcandle.cpu.memory import Int, View
 from qcandle.cpu.vector import Vec, concatenate
 
@@ -60,6 +61,13 @@ class Block:
 
     def __init__(self, tile: View, row: Int | None = None) -> None:
         self.tile, self._row = tile, row
+        self._shared: dict[Hashable, Vec] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], Vec]) -> Vec:
+        """A value that several words need."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
 
     def read(self, field: str, element: Index = 0) -> Vec:
         """Floats come as float32, and integers as uint32."""
@@ -95,3 +103,32 @@ class Block:
         for part in parts[1:]:
             parts[0] |= part
         return parts[0]
+
+
+class BlockWriter:
+    """The reverse of `Block`, for a whole tile."""
+
+    def __init__(self, tile: View) -> None:
+        self.tile = tile
+        self._words: dict[tuple[str, Any], Vec] = {}
+
+    def put_float(self, field: str, value: Vec) -> Vec:
+        """Return the value as it will be read back."""
+        place = getattr(self.tile, field)
+        place[0, :] = to_half(value) if place.dtype == np.float16 else value
+        return Block(self.tile).read(field)
+
+    def put_number(self, value: Vec, *pieces: Bits) -> None:
+        for field, element, shift, width, _ in pieces:
+            bits = (value.view(np.uint32) & (1 << width) - 1) << shift
+            self._words[field, element] = self._words.get((field, element), 0) | bits
+            value >>= width
+
+    def put_bytes(self, values: list[Vec], *pieces: Bits) -> None:
+        for byte, value in enumerate(values):
+            self.put_number(value, *(p._replace(shift=p.shift + byte * (1 if p.adjacent else 8)) for p in pieces))
+
+    def finish(self) -> View:
+        for (field, element), bits in self._words.items():
+            getattr(self.tile, field)[element, :] = bits
+        return self.tile

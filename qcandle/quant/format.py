@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from qcandle.cpu.maths import clip, from_half, rounded
+from qcandle.cpu.memory import View
 from qcandle.cpu.vector import Vec
-from qcandle.quant.block import Bits, Block, Index
+from qcandle.quant.block import Bits, Block, BlockWriter, Index
 
 GROUP = 32  # columns that share one scale of the activations
 
@@ -55,7 +57,13 @@ class Floats(Format):
         return self.block[0].base.itemsize
 
     def weights(self, b: Block, column: Index) -> Vec:
-        return b.read("values", column)
+        return self.widened(b.read("values", column))
+
+    def widened(self, stored: Vec) -> Vec:
+        return from_half(stored) if stored.dtype == np.float16 else stored
+
+    def narrowed(self, x: Vec) -> Vec:
+        return x
 
 
 class Quantized(Format):
@@ -65,6 +73,7 @@ class Quantized(Format):
     zero = 0  # or a power of two
     group = GROUP  # or 16
     has_offset = False
+    search_reach = 1.0  # how many codes past the end of their range a quantizer tries to put the largest weight
 
     @property
     def block_size(self) -> int:  # type: ignore[override]
@@ -82,6 +91,17 @@ class Quantized(Format):
 
     def offset(self, b: Block, group: int) -> Vec:
         raise NotImplementedError
+
+    def nearest(self, x: Vec) -> Vec:
+        """For quantizing: the nearest value of `code - zero`, as float32."""
+        return rounded(clip(x, *(end - self.zero for end in self.code_range)))
+
+    def code_for(self, x: Vec) -> Vec:
+        """What `code_bits` must hold for that."""
+        return self.nearest(x).astype(np.int32) + self.zero
+
+    def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
+        """Write the fields that only repeat what the codes say."""
 
     def weights(self, b: Block, column: Index) -> Vec:
         if isinstance(column, int):

@@ -1,7 +1,7 @@
 """`Matrix`: weights in the form that kernels read."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,13 @@ from qcandle.quant.tiles import interleave
 _ROWS_IN_UNIT = 16
 
 
+class LowRank(NamedTuple):
+    """An update `b @ a` that is kept apart: rounding would lose most of a small one that was merged."""
+
+    a: "Matrix"  # (rank, columns)
+    b: NDArray[np.float32]  # (bands, rank, BAND), scaled
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     format: Format
@@ -28,6 +35,8 @@ class Matrix:
     columns: int
     blocks: NDArray[np.void]  # (rows, blocks in a row) as in the file, or (tiles, blocks in a row)
     bias: NDArray[np.float32] | None = None  # (whole bands of rows,)
+    update: LowRank | None = None
+    experts: int = 1  # matrices of `rows`, each padded to whole bands, that follow one another in `blocks`
 
     @classmethod
     def over(cls, data: NDArray[np.uint8], format: Format, columns: int) -> "Matrix":
@@ -42,8 +51,10 @@ class Matrix:
 
     def interleaved(self, arena: Arena, threads: int) -> "Matrix":
         rows = target.current().tile_rows
-        tiles = arena.take(tile_layout(self.format.block, rows), self.bands * BAND // rows, self.blocks.shape[1])
-        run_once(interleave(self.blocks, tiles), len(tiles), threads, cost=self.rows * self.columns)
+        tiles = arena.take(
+            tile_layout(self.format.block, rows), self.experts * self.bands * BAND // rows, self.blocks.shape[1]
+        )
+        run_once(interleave(self.blocks, tiles), len(tiles), threads, cost=self.blocks.nbytes)
         return replace(self, blocks=tiles)
 
 

@@ -1,6 +1,5 @@
 """Weights decoded into cache, once for many tokens. A panel is a format too, so one loop multiplies both."""
 
-
 from qcandle.cpu.memory import View
 from qcandle.cpu.packed import dot_needs_unsigned_codes
 from qcandle.cpu.vector import Vec

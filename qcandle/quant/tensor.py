@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcandle.cpu.cores import thread_count
 from qcandle.cpu.plan import Plan
-from qcandle.errors import FormatError, InputError
+from qcandle.errors import BadIndexError, FormatError, InputError
 from qcandle.quant.activations import groups_in, prepare
 from qcandle.quant.format import GROUP, Format, GgmlDType
 from qcandle.quant.formats import BY_NAME, named
+from qcandle.quant.formats.plain import Plain
 from qcandle.quant.matmul import project
 from qcandle.quant.matrix import Matrix, expand_rows
 
@@ -28,7 +29,8 @@ def row_bytes(dtype: GgmlDType, columns: int) -> int:
 
 def as_float32(array: ArrayLike, what: str) -> NDArray[np.float32]:
     try:
-        return np.asarray(array).astype(np.float32, order="C", casting="same_kind", copy=False)
+        with np.errstate(over="ignore"):
+            return np.asarray(array).astype(np.float32, order="C", casting="same_kind", copy=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be an array of real numbers: {error}") from None
 
@@ -76,7 +78,30 @@ class QTensor:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise InputError("a QTensor cannot become an array without being expanded")
-        return np.asarray(self.dequantize(), dtype)
+        return (
+            np.array(self._plain(), dtype) if isinstance(self._dtype, Plain) else np.asarray(self.dequantize(), dtype)
+        )
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, index: Any) -> QTensor:
+        """Rows, or matrices, chosen as NumPy would choose them. The last axis stays whole, and in blocks."""
+        indices = index if isinstance(index, tuple) else (index,)
+        blocks = self.data.reshape(*self._shape[:-1], self.data.shape[1])
+        if len(indices) == len(self._shape) and isinstance(indices[-1], slice) and indices[-1] == slice(None):
+            indices = indices[:-1]
+        try:
+            chosen = blocks[(*indices, slice(None))]
+        except IndexError as error:
+            raise BadIndexError(f"only whole rows of {self!r} can be taken, or else dequantize it: {error}") from None
+        return QTensor(chosen, self.dtype, (*chosen.shape[:-1], self._shape[-1]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QTensor, (self.data, str(self._dtype), self._shape)
+
+    def _plain(self) -> NDArray[Any]:
+        return self.data.view(self.dtype.block[0].base).reshape(self._shape)
 
     def _matrix(self) -> Matrix:
         data = self.data
@@ -88,10 +113,16 @@ class QTensor:
         """What a file holds."""
         return self.data.ravel().data
 
+    def _present(self) -> QTensor:
+        """The tensor with its bytes at hand."""
+        return self
+
     def _release(self) -> None:
         """Say that the bytes will not be needed soon."""
 
     def dequantize(self, *, threads: int | None = None) -> NDArray[np.float32]:
+        if isinstance(self._dtype, Plain):
+            return self._plain().astype(np.float32)
         matrix, plan = self._matrix(), Plan(thread_count(threads))
         out = np.empty((matrix.rows, groups_in(matrix.columns) * GROUP), np.float32)
         if out.size:
@@ -117,7 +148,7 @@ class QTensor:
 
 def from_array(array: NDArray[Any]) -> QTensor:
     """The same numbers, in the type of the same name."""
-    name = array.dtype.name.replace("float", "F").replace("int", "I").upper()
+    name = array.dtype.name.replace("float", "F").replace("int", "I").upper()  # bfloat16 becomes BF16
     if name not in BY_NAME:
         raise InputError(f"GGUF has no tensors of {array.dtype}; convert the array with astype")
     return QTensor(array.astype(array.dtype.newbyteorder("="), copy=False), name, array.shape or (1,))
@@ -126,14 +157,23 @@ def from_array(array: NDArray[Any]) -> QTensor:
 class Deferred(QTensor):
     """A tensor that is made whenever its bytes are asked for, so that a writer holds one at a time."""
 
-    def __init__(self, dtype: GgmlDType, shape: tuple[int, ...], make: Callable[[], QTensor]) -> None:
-        self._dtype, self._shape, self._make = dtype, shape, make
+    def __init__(
+        self,
+        dtype: GgmlDType,
+        shape: tuple[int, ...],
+        make: Callable[[], QTensor],
+        release: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._dtype, self._shape, self._make, self._release = dtype, shape, make, release  # type: ignore[method-assign]
+
+    def _present(self) -> QTensor:
+        made = self._make()
+        assert (made.dtype, made.shape) == (self._dtype, self._shape)
+        return made
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        made = self._make()
-        assert (made.dtype, made.shape) == (self._dtype, self._shape)
-        return made.data
+        return self._present().data
 
     @property
     def nbytes(self) -> int:

@@ -32,7 +32,7 @@ class BytePairs:
 
     @cached_property
     def _encoder(self) -> Any:
-        from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+        from tokenizers import Tokenizer, models
 
         ids = self.vocabulary.encodable()
         pairs = (merge.partition(" ") for merge in self._merges)
@@ -41,12 +41,10 @@ class BytePairs:
             encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=self._splitting.whole_words))
         except Exception as error:  # the library has no class of its own
             raise FormatError(f"the file's BPE vocabulary cannot be used: {error}") from None
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._splitting.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        encoder.pre_tokenizer = self._splitting.pre_tokenizer()
         return encoder
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
         return self._encoder.encode(text).ids  # type: ignore[no-any-return]
 
     def piece(self, token: int) -> bytes:

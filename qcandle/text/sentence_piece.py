@@ -46,9 +46,9 @@ class SentencePiece:
         except RuntimeError as error:
             raise FormatError(f"the file's SentencePiece vocabulary cannot be used: {error}") from None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
         processor, ours = self._processor
-        return [ours[token] for token in processor.encode(" " * self.adds_space + text)]
+        return [ours[token] for token in processor.encode(" " * (self.adds_space and may_add_space) + text)]
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

@@ -1,12 +1,18 @@
 """How each byte-level vocabulary cuts text into words before merging, by the name in `tokenizer.ggml.pre`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Splitting(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is a token is taken without merging
     adds_bos: bool = False
+
+    def pre_tokenizer(self) -> Any:
+        from tokenizers import Regex, pre_tokenizers
+
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"

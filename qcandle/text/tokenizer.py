@@ -100,10 +100,20 @@ class Tokenizer:
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._opening else self._opening + ids
 
+    def _anchor(self) -> int:
+        """The token that stands before a text when nothing else does."""
+        anchor = self._vocabulary.eos if self._vocabulary.bos is None else self._vocabulary.bos
+        if anchor is None:
+            raise InputError("the prompt is empty, and the model has no token to begin a text with")
+        return anchor
+
     def encode_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_variables: Any
     ) -> list[int]:
         """Only the template can write control tokens: in messages and variables, their text stays text."""
+        return self._encode_chat(messages, {**template_variables, "add_generation_prompt": add_generation_prompt})
+
+    def _encode_chat(self, messages: Sequence[Message], template_variables: Mapping[str, Any]) -> list[int]:
         from qcandle.text.template import render
 
         source = self._tool_template if template_variables.get("tools") and self._tool_template else self._template
@@ -112,8 +122,8 @@ class Tokenizer:
         vocabulary, disguise = self._vocabulary, Disguise(self._controls)
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
-        given = {"tools": None, "documents": None, **template_variables, "messages": plain(messages)}
-        text = render(source, variables | disguise.hide(given) | {"add_generation_prompt": add_generation_prompt})
+        given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
+        text = render(source, variables | disguise.hide(given | {"messages": plain(messages)}))
         return self._opened(self._encode(text, self._specials, disguise.reveal))
 
     def _piece(self, token: int, special: bool) -> bytes:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from qcandle.cpu.maths import to_half
 from qcandle.cpu.vector import Vec
-from qcandle.quant.block import Block, Index, layout
+from qcandle.quant.block import layout
 from qcandle.quant.format import Floats
 
 
@@ -14,11 +15,18 @@ class F32(Floats):
 class F16(Floats):
     id, block = 1, layout(values="32f2")
 
+    def narrowed(self, x: Vec) -> Vec:
+        return to_half(x)
+
 
 class BF16(Floats):
     """The upper half of a float32."""
 
     id, block = 30, layout(values="32u2")
 
-    def weights(self, b: Block, column: Index) -> Vec:
-        return (b.read("values", column) << 16).view(np.float32)
+    def widened(self, stored: Vec) -> Vec:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+
+    def narrowed(self, x: Vec) -> Vec:
+        bits = x.view(np.uint32)
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16)  # ties to even

@@ -15,7 +15,8 @@ def planes(field: str, word: Index, width: int, run: int = 8) -> Bits:
 
 class KQuant(Quantized):
     columns = 256
-    scale_zero = 0  # a group's scale is d * (its integer - scale_zero)
+    scale_range = (0, 63)  # of the multiples of `d`, and of `dmin`
+    scale_zero = 0  # is added to a multiple of `d` to store it
 
     def scale_bits(self, group: int) -> list[Bits]:
         raise NotImplementedError
@@ -33,6 +34,7 @@ class KQuant(Quantized):
 class Q2_K(KQuant):
     id, block = 10, layout(scales="4u4", qs="16u4", d="f2", dmin="f2")
     code_range, group, has_offset = (0, 3), 16, True
+    scale_range = (0, 15)
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2)]
@@ -46,7 +48,8 @@ class Q2_K(KQuant):
 
 class Q3_K(KQuant):
     id, block = 11, layout(hmask="8u4", qs="16u4", scales="3u4", d="f2")
-    code_range, zero, group, scale_zero = (0, 7), 4, 16, 32
+    code_range, zero, group = (0, 7), 4, 16
+    scale_range, scale_zero = (-32, 31), 32
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2), planes("hmask", word, 1)]
@@ -87,6 +90,7 @@ class Q5_K(Q4_K):
 class Q6_K(KQuant):
     id, block = 14, layout(ql="32u4", qh="16u4", scales="4u4", d="f2")
     code_range, zero, group = (0, 63), 32, 16
+    scale_range, search_reach = (-128, 127), 2.0
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("ql", word, 4, run=16), planes("qh", word, 2)]

@@ -1,7 +1,11 @@
 """Blocks with one scale `d`, and in the `_1` types their least weight `m`."""
 
+import numpy as np
+
+from qcandle.cpu.control import loop
+from qcandle.cpu.memory import View
 from qcandle.cpu.vector import Vec
-from qcandle.quant.block import Bits, Block, Index, layout
+from qcandle.quant.block import Bits, Block, BlockWriter, Index, layout
 from qcandle.quant.format import Quantized
 
 
@@ -51,12 +55,19 @@ class Q8_0(Quantized):
 
 
 class Q8_1(Q8_0):
-    """`s` is the sum of the weights, which decoding does not need."""
+    """`s` is the sum of the weights."""
 
     id, block = 9, layout(d="f2", s="f2", qs="8u4")
 
+    def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
+        out.put_float("s", d * sum(codes[column, :] for column in range(32)).astype(np.float32))
+
 
 class Q8_K(Q8_0):
-    """`sums` are those of each 16 codes, which decoding does not need."""
+    """`sums` are those of each 16 codes."""
 
     id, block, columns = 15, layout(d="f4", qs="64u4", sums="16i2"), 256
+
+    def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
+        for run in loop(16):
+            out.tile.sums[run, :] = sum(codes[16 * run + column, :] for column in range(16))

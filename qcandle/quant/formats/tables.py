@@ -1,10 +1,15 @@
 """Formats whose four bits pick one of 16 unevenly spaced levels."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
 from qcandle.cpu.packed import look_up
-from qcandle.cpu.vector import Vec
-from qcandle.quant.block import Bits, Block, Index, layout
+from qcandle.cpu.vector import Vec, constant, where
+from qcandle.quant.block import Bits, Block, Index, in_byte, layout
 from qcandle.quant.format import Quantized
-from qcandle.quant.formats.k_quants import KQuant
+from qcandle.quant.formats.k_quants import KQuant, planes
 from qcandle.quant.formats.linear import nibbles
 
 
@@ -22,11 +27,57 @@ class IQ4_NL(Tabulated):
     id, block = 20, layout(d="f2", qs="4u4")
     code_range = (-127, 113)
     levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    search_reach = 24.0
+
+    def nearest(self, x: Vec) -> Vec:
+        return self._pick(x, self.levels)
+
+    def code_for(self, x: Vec) -> Vec:
+        return self._pick(x, range(16)).astype(np.int32)
+
+    def _pick(self, x: Vec, choices: Sequence[int]) -> Vec:
+        picked = constant(choices[0], np.float32)
+        for (below, above), choice in zip(pairwise(self.levels), choices[1:], strict=True):
+            picked = where(x > (below + above) / 2, choice, picked)
+        return picked
 
 
 class IQ4_XS(KQuant, IQ4_NL):
     id, block = 23, layout(d="f2", scales_h="u2", scales_l="u4", qs="32u4")
-    scale_zero = 32
+    scale_range, scale_zero = (-32, 31), 32
 
     def scale_bits(self, group: int) -> list[Bits]:
         return [Bits("scales_l", 0, 4 * group, 4), Bits("scales_h", 0, 2 * group, 2)]
+
+
+class FP4(Tabulated):
+    """Floats of four bits, doubled to make them integers. The scales are halved to match."""
+
+    code_range, zero = (4, 28), 16
+    levels = tuple(16 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
+
+
+class MXFP4(FP4):
+    """The scale is 2 ** (e - 127)."""
+
+    id, block = 39, layout(e="u1", qs="4u4")
+
+    def scale(self, b: Block, group: int) -> Vec:
+        e = b.read("e")
+        return where(e < 2, e + 1 << 21, e - 1 << 23).view(np.float32)
+
+
+class NVFP4(FP4):
+    """Each 16 weights have a scale with four bits of exponent and three of mantissa, and 8 bytes of nibbles."""
+
+    id, block = 40, layout(d="u4", qs="8u4")
+    columns, group = 64, 16
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [planes("qs", word, 4, run=2)]
+
+    def scale(self, b: Block, group: int) -> Vec:
+        bits = b.number(in_byte("d", group))
+        magnitude = bits & 0x7F
+        normal = (magnitude + (119 << 3) << 20).view(np.float32)
+        return where(bits.equals(0x7F), 0.0, where(magnitude < 8, magnitude.astype(np.float32) * 2.0**-10, normal))

@@ -1,0 +1,3 @@
+from qcandle.cli.main import main
+
+main()

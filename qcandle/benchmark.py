@@ -1,0 +1,124 @@
+"""A model's rates, set against what this machine could do at best."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from statistics import median
+
+from qcandle.convert.sources import Source
+from qcandle.cpu import compiler, machine
+from qcandle.cpu.cores import thread_count
+from qcandle.cpu.plan import Job, profiling
+from qcandle.model import Model, load
+from qcandle.models.context import CHUNK
+from qcandle.progress import Progress
+from qcandle.speed import Workload, measure
+
+
+@dataclass(frozen=True)
+class Profile:
+    seconds: dict[str, float]  # for the whole prompt, or for one generated token
+    serial_share: float  # Python, and jobs of a single unit
+
+
+@dataclass(frozen=True)
+class Phase:
+    tokens: int
+    tokens_per_second: float
+    slowest: float
+    fastest: float
+    gb_s: float  # weights and cache, read once in each step
+    memory_share: float
+    gmac_s: float  # of the weights' products
+    arithmetic_share: float
+    profile: Profile | None
+
+
+@dataclass(frozen=True)
+class Report:
+    cpu: str
+    threads: int
+    depth: int
+    load_seconds: float
+    compile_seconds: float
+    memory_ceiling_gb_s: float
+    arithmetic_ceiling_gmac_s: float
+    prompt: Phase
+    generation: Phase
+
+
+class _Tally:
+    """What the jobs of some steps did, and how long they took."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
+        self.serial = self.multiply_adds = self.weight_bytes = 0.0
+
+    def add(self, job: Job, seconds: float) -> None:
+        self.seconds[job.name] += seconds
+        self.serial += seconds if job.units == 1 else 0
+        self.weight_bytes += job.weight_bytes
+        self.multiply_adds += job.cost if job.weight_bytes else 0
+
+    def profile(self, wall_seconds: float, per: int) -> Profile:
+        python = wall_seconds - sum(self.seconds.values())
+        seconds = {name: total / per for name, total in {**self.seconds, "python": python}.items()}
+        return Profile(seconds, (self.serial + python) / wall_seconds)
+
+
+def _tallies(model: Model, workload: Workload, vocabulary_size: int) -> list[tuple[_Tally, float]]:
+    """For the prompt and for generation: the tally, and the seconds on the wall less the profiler's own."""
+    (earlier, prompt, generated), found = workload.ids(vocabulary_size), []
+    context = model.context(max_length=sum(workload))
+    if earlier:
+        context.feed(earlier)
+    for steps in ([prompt], [[token] for token in generated]):
+        timed: list[tuple[list[Job], list[float]]] = []
+        with profiling(lambda jobs, marks: timed.append((jobs, marks))):
+            wall = machine.seconds(lambda: [context.feed(ids).size for ids in steps])
+        tally = _Tally()
+        for jobs, marks in timed:
+            for job, start, end in zip(jobs, marks, marks[1:], strict=False):
+                tally.add(job, end - start)
+        found.append((tally, wall))
+    return found
+
+
+def benchmark(
+    source: Source,
+    workload: Workload,
+    *,
+    rounds: int,
+    profile: bool,
+    threads: int | None,
+    mmap: bool,
+    progress: Progress,
+) -> Report:
+    threads, compiles, start = thread_count(threads), list[float](), time.perf_counter()
+    with compiler.observing(compiles.append):
+        model = load(source, threads=threads, progress=progress, mmap=mmap)
+        load_seconds = time.perf_counter() - start - sum(compiles)
+        decoder = model.context()._runner.decoder
+        measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), decoder.vocabulary_size)
+    rates = []
+    for done in range(rounds):
+        progress("measure", done, rounds)
+        rates.append(measure(model.context(max_length=sum(workload)).feed, workload, decoder.vocabulary_size))
+    tallies = _tallies(model, workload, decoder.vocabulary_size)
+    memory, arithmetic = machine.memory_ceiling(threads), machine.arithmetic_ceiling(threads)
+
+    def phase(index: int, before: int, tokens: int, step: int) -> Phase:
+        series, (tally, wall) = [rate[index] for rate in rates], tallies[index]
+        positions_read = sum(before + min(end, tokens) for end in range(step, tokens + step, step))
+        seconds = tokens / median(series)
+        traffic = (tally.weight_bytes + positions_read * decoder.config.cache_bytes_per_token) / seconds
+        work, by_job = tally.multiply_adds / seconds, tally.profile(wall, tokens if index else 1) if profile else None
+        shares = traffic / 1e9, traffic / memory, work / 1e9, work / arithmetic
+        return Phase(tokens, median(series), min(series), max(series), *shares, by_job)
+
+    prompt = phase(0, workload.depth, workload.prompt, CHUNK)
+    generation = phase(1, workload.depth + workload.prompt, workload.generated, 1)
+    ceilings = memory / 1e9, arithmetic / 1e9
+    return Report(
+        machine.describe(), threads, workload.depth, load_seconds, sum(compiles), *ceilings, prompt, generation
+    )

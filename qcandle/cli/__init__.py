@@ -1,0 +1,1 @@
+"""The command line: thin shells over the library. Each command imports the library only when it runs."""

@@ -1,0 +1,71 @@
+"""`qcandle bench`"""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from qcandle.cli import console, options
+
+if TYPE_CHECKING:
+    from qcandle.benchmark import Phase, Report
+
+
+def _print_profile(name: str, phase: "Phase") -> None:
+    if phase.profile:
+        print(f"\n{name}: {phase.profile.serial_share:.1%} of the time is on one thread")
+        total = sum(phase.profile.seconds.values())
+        ordered = sorted(phase.profile.seconds.items(), key=lambda item: -item[1])
+        console.write_table(
+            [(job, f"{seconds * 1e3:9.3f} ms", f"{seconds / total:6.1%}") for job, seconds in ordered], "  "
+        )
+
+
+def _print(report: "Report") -> None:
+    print(f"{report.cpu}, {report.threads} threads, depth {report.depth}")
+    print(f"ceilings: {report.memory_ceiling_gb_s:.1f} GB/s, {report.arithmetic_ceiling_gmac_s:.0f} GMAC/s of int8")
+    print(f"load: {report.load_seconds:.2f} s, compile: {report.compile_seconds:.2f} s\n")
+    phases = {"prompt": report.prompt, "generation": report.generation}
+    rows: list[tuple[object, ...]] = [
+        ("", "tokens", "tokens/s", "spread", "GB/s", "of ceiling", "GMAC/s", "of ceiling")
+    ]
+    for name, p in phases.items():
+        speed = f"{p.tokens_per_second:.1f}", f"{p.slowest:.1f} to {p.fastest:.1f}"
+        rows.append(
+            (
+                name,
+                p.tokens,
+                *speed,
+                f"{p.gb_s:.1f}",
+                f"{p.memory_share:.0%}",
+                f"{p.gmac_s:.0f}",
+                f"{p.arithmetic_share:.0%}",
+            )
+        )
+    console.write_table(rows)
+    for name, phase in phases.items():
+        _print_profile(name, phase)
+
+
+def bench(
+    model: options.Model,
+    prompt_tokens: Annotated[int, Option("--prompt-tokens", "-p", min=1, help="The length of the prompt.")] = 512,
+    generated: Annotated[int, Option("--max-tokens", "-n", min=1, help="Tokens to generate after it.")] = 64,
+    depth: Annotated[int, Option(min=0, help="Tokens of context before the prompt.")] = 0,
+    rounds: Annotated[int, Option(min=1, help="Rates are medians over this many.")] = 5,
+    profile: Annotated[bool, Option("--profile", help="Also give the time by operation.")] = False,
+    threads: options.Threads = None,
+    mmap: options.Mmap = False,
+    quiet: options.Quiet = False,
+    json: options.Json = False,
+) -> None:
+    """Measure a model's speed against this machine's ceilings."""
+    from qcandle.benchmark import benchmark
+    from qcandle.speed import Workload
+
+    with console.Reporter(quiet=quiet) as progress:
+        workload = Workload(depth, prompt_tokens, generated)
+        report = benchmark(
+            model, workload, rounds=rounds, profile=profile, threads=threads, mmap=mmap, progress=progress
+        )
+    console.write_json(asdict(report)) if json else _print(report)

@@ -1,0 +1,60 @@
+"""The commands, and how each way of failing ends."""
+
+import io
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import qcandle
+from qcandle.cli import bench, console, inspect, perplexity, rewrite, run
+from qcandle.errors import QcandleError
+
+app = typer.Typer(
+    help="Run, inspect and quantize GGUF models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    rewrite.quantize,
+    rewrite.dequantize,
+    rewrite.edit,
+    perplexity.perplexity,
+):
+    app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"qcandle {qcandle.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it and exit.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command uses BLAS, whose idle threads spin at import
+    warnings.showwarning = lambda message, *_, **__: console.notice(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="qcandle")  # ends with 2 for bad usage, 130 for Ctrl-C, and quietly for a closed pipe
+    except (QcandleError, OSError) as error:
+        console.notice(f"error: {error}")
+        sys.exit(1)
+    except MemoryError:
+        console.notice("error: out of memory; --mmap runs a model that is larger than memory")
+        sys.exit(1)

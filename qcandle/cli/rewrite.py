@@ -1,0 +1,133 @@
+"""`qcandle quantize`, `dequantize` and `edit`: the commands that write a file."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+import qcandle
+from qcandle.cli import console, options, settings
+from qcandle.errors import InputError
+
+Out = Annotated[Path, Argument(help="The file to write. It may be the source itself.", show_default=False)]
+ShardSize = Annotated[str | None, Option("--split-size", help="Write shards of at most this much, such as 500M or 4G.")]
+
+
+def _bytes(size: str | None) -> int | None:
+    if size is None:
+        return None
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", size.upper())):
+        raise BadParameter(f"--split-size takes a size such as 500M or 4G, not {size!r}")
+    return int(float(parts[1]) * 1000 ** " KMG".index(parts[2] or " "))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise BadParameter(f"{text!r} is no regular expression: {error}") from None
+
+
+def _report(paths: list[Path], quiet: bool) -> None:
+    for path in [] if quiet else paths:
+        console.notice(f"wrote {path} ({console.size(path.stat().st_size)})")
+
+
+def quantize(
+    source: options.Model,
+    out: Out,
+    type: Annotated[str, Option(help="One of llama.cpp's recipes, such as Q8_0, Q5_K_M or IQ4_XS.")] = "Q4_K_M",
+    tensor_type: Annotated[
+        list[str] | None, Option(metavar="PATTERN=TYPE", help="For tensors whose names hold this regular expression.")
+    ] = None,
+    imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
+    split_size: ShardSize = None,
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Write a model as a quantized GGUF file."""
+    from qcandle.convert.recipes import is_weight_matrix, recipe_named
+    from qcandle.convert.retype import quantized
+    from qcandle.convert.sources import open_source
+    from qcandle.files.imatrix import read_imatrix
+    from qcandle.quant.format import Quantized
+    from qcandle.quant.formats import writable
+
+    recipe, limit, importance = recipe_named(type), _bytes(split_size), read_imatrix(imatrix) if imatrix else None
+    overrides = [(_pattern(text), writable(name)) for text, name in settings.pairs(tensor_type, "--tensor-type")]
+    with console.Reporter(quiet=quiet) as progress:
+        file = open_source(source, progress)
+        progress.clear()
+        for pattern, _ in overrides:
+            if not any(pattern.search(name) and is_weight_matrix(name, t) for name, t in file.tensors.items()):
+                raise InputError(f"no weight matrix has {pattern.pattern!r} in its name")
+        tensors, metadata = quantized(
+            file, recipe, progress=progress, threads=threads, overrides=overrides, importance=importance
+        )
+        if kinds := sorted({t.dtype.name for t in file.tensors.values() if isinstance(t.dtype, Quantized)}):
+            console.notice(
+                f"warning: the source is already quantized ({', '.join(kinds)}); changing a type adds to its error"
+            )
+        written = qcandle.save(out, tensors, metadata, max_shard_bytes=limit)
+    _report(written, quiet)
+
+
+def dequantize(
+    source: options.Model,
+    out: Annotated[Path, Argument(help="A .safetensors or .gguf file to write.", show_default=False)],
+    type: Annotated[str, Option(help="F32, which is exact, or F16 or BF16.")] = "F32",
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Expand the weights to floats. Names and the order of rows stay as GGUF has them."""
+    from qcandle.convert.recipes import FILE_TYPES, is_weight_matrix
+    from qcandle.convert.retype import retyped
+    from qcandle.convert.sources import open_source
+    from qcandle.files.safetensors_writer import save_safetensors
+    from qcandle.quant.formats import named
+    from qcandle.quant.formats.plain import Plain
+
+    if type.upper() not in ("F32", "F16", "BF16"):
+        raise BadParameter(f"--type is F32, F16 or BF16, not {type!r}")
+    if out.suffix not in (".safetensors", ".gguf"):
+        raise BadParameter("the file to write must end in .safetensors or .gguf")
+    note = "names and row order are GGUF's: a Llama's query and key rows are permuted from the published ones"
+    with console.Reporter(quiet=quiet) as progress:
+        file = open_source(source, progress)
+        floats = {name: tensor for name, tensor in file.tensors.items() if not isinstance(tensor.dtype, Plain)}
+        types = {name: named(type if is_weight_matrix(name, tensor) else "F32") for name, tensor in floats.items()}
+        tensors = retyped(file.tensors, types, progress=progress, threads=threads)
+        if out.suffix == ".gguf":
+            qcandle.save(out, tensors, {**file.metadata, "general.file_type": FILE_TYPES[type.upper()]})
+        else:
+            save_safetensors(out, tensors, {"note": note})
+    if not quiet:
+        console.notice(f"note: {note}")
+    _report([out], quiet)
+
+
+def edit(
+    source: options.Model,
+    out: Out,
+    set_: options.Set = None,
+    remove: Annotated[list[str] | None, Option(metavar="KEY", help="Leave this key out. May be repeated.")] = None,
+    chat_template: options.ChatTemplate = None,
+    split_size: ShardSize = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Change a file's metadata. The tensors' bytes stay the same."""
+    from qcandle.convert.retype import retyped
+    from qcandle.convert.sources import open_source
+
+    with console.Reporter(quiet=quiet) as progress:
+        file = open_source(source, progress)
+        for key in remove or []:
+            if key not in file.metadata:
+                raise InputError(f"{source} has no key {key!r} to remove")
+        kept = {key: value for key, value in file.metadata.items() if key not in (remove or [])}
+        metadata = kept | settings.metadata_changes(kept, set_, chat_template)
+        written = qcandle.save(
+            out, retyped(file.tensors, {}, progress=progress), metadata, max_shard_bytes=_bytes(split_size)
+        )
+    _report(written, quiet)

@@ -1,0 +1,145 @@
+"""llama.cpp's recipes: which type each tensor gets in a file called Q4_K_M, and so on."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qcandle.errors import InputError
+from qcandle.quant.format import GgmlDType, Quantized
+from qcandle.quant.formats import named
+from qcandle.quant.tensor import QTensor
+
+FILE_TYPES = {  # the value of general.file_type
+    "F32": 0, "F16": 1, "BF16": 32, "Q4_0": 2, "Q4_1": 3, "Q5_0": 8, "Q5_1": 9, "Q8_0": 7, "Q2_K": 10, "Q2_K_S": 21,
+    "Q3_K_S": 11, "Q3_K_M": 12, "Q3_K_L": 13, "Q4_K_S": 14, "Q4_K_M": 15, "Q5_K_S": 16, "Q5_K_M": 17, "Q6_K": 18,
+    "IQ4_NL": 25, "IQ4_XS": 30,
+}
+_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_KEPT = r"_norm\.weight|ffn_gate_inp\.weight|position_embd|token_types|ssm_conv1d|shortconv\.conv\.weight"
+_VALUES = r"attn_(v|qkv|kv_b)\.weight"
+
+
+def recipe_named(name: str) -> str:
+    recipe = next((r for r in (name.upper(), f"{name.upper()}_M") if r in FILE_TYPES), None)
+    if recipe is None:
+        raise InputError(f"there is no recipe {name!r}; the recipes are {', '.join(FILE_TYPES)}")
+    return recipe
+
+
+def _layer(name: str) -> int:
+    found = re.match(r"blk\.(\d+)\.", name)
+    return int(found[1]) if found else 0
+
+
+def _is_sensitive(index: int, count: int) -> bool:
+    """The first and last eighth, and every third between."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    recipe: str
+    layers: int
+    value_tensors: list[str]  # in order of layer
+    query_group: int
+    has_eight_experts: bool
+    is_tied: bool
+    has_importance: bool
+
+    def choose(self, name: str, columns: int) -> str:
+        base = re.sub("_[SML]$", "", self.recipe)
+        if name == "output.weight" or (name == "token_embd.weight" and self.is_tied):
+            return "Q8_0" if base == "Q8_0" or columns % named(base).block_size else "Q6_K"
+        if self.has_eight_experts and (name in self.value_tensors or "attn_k.weight" in name):
+            return "Q8_0"
+        if name in self.value_tensors:
+            chosen = self._for_values(self.value_tensors.index(name)) or base
+            is_70b = self.layers == 80 and self.query_group > 1  # whose values are small enough to spend more on
+            return "Q5_K" if is_70b and chosen in ("Q3_K", "Q4_K") else chosen
+        if "attn_output.weight" in name:
+            return self._for_attention_output() or base
+        return (self._for_down(_layer(name)) if "ffn_down" in name else None) or base
+
+    def _for_values(self, index: int) -> str | None:
+        is_shared = self.query_group >= 4
+        match self.recipe:
+            case "Q2_K" | "Q2_K_S" if is_shared:
+                return "Q4_K"
+            case "Q2_K":
+                return "Q3_K"
+            case "Q3_K_M":
+                return "Q5_K" if index < 2 else "Q4_K"
+            case "Q3_K_L":
+                return "Q5_K"
+            case "IQ4_NL" | "IQ4_XS" if is_shared:
+                return "Q5_K"
+            case "Q4_K_S" if index < 4:
+                return "Q5_K"
+            case "Q4_K_M" | "Q5_K_M" if _is_sensitive(index, len(self.value_tensors)):
+                return "Q6_K"
+        return None
+
+    def _for_attention_output(self) -> str | None:
+        if self.has_eight_experts:
+            raised = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
+            return "Q5_K" if self.recipe in raised else None
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.recipe)
+
+    def _for_down(self, layer: int) -> str | None:
+        match self.recipe:
+            case "Q2_K":
+                return "Q3_K"
+            case "Q3_K_M":
+                return "Q5_K" if layer < self.layers // 16 else "Q4_K"
+            case "Q3_K_L":
+                return "Q5_K"
+            case "Q4_K_M" | "Q5_K_M" if _is_sensitive(layer, self.layers):
+                return "Q6_K"
+        early = {"Q4_0": "Q4_1", "Q5_0": "Q5_1"} if self.has_importance else {"IQ4_NL": "Q5_K", "IQ4_XS": "Q5_K"}
+        return {"Q2_K_S": "Q4_K", "Q4_K_S": "Q5_K", **early}.get(self.recipe) if layer < self.layers // 8 else None
+
+
+def is_weight_matrix(name: str, tensor: QTensor) -> bool:
+    has_rows = any(length > 1 for length in tensor.shape[:-1])
+    return has_rows and name.endswith("weight") and not re.search(_KEPT, name)
+
+
+def _fitting(dtype: GgmlDType, columns: int) -> GgmlDType:
+    choices = (dtype, named(_FALLBACKS.get(dtype.name, "F16")), named("F16"))
+    return next(choice for choice in choices if columns % choice.block_size == 0)
+
+
+def choose_types(
+    recipe: str,
+    tensors: Mapping[str, QTensor],
+    metadata: Mapping[str, Any],
+    *,
+    overrides: Sequence[tuple[re.Pattern[str], GgmlDType]] = (),
+    has_importance: bool = False,
+) -> dict[str, GgmlDType]:
+    """A type for each weight matrix. The first override whose pattern is in its name comes before the recipe."""
+
+    def count(key: str, default: int) -> int:
+        value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
+        value = value[0] if isinstance(value, list) and value else value
+        return value if isinstance(value, int) else default
+
+    heads = count("attention.head_count", 1)
+    key_value_heads = count("attention.head_count_kv", heads)
+    chooser = _Chooser(
+        recipe,
+        layers=count("block_count", 0),
+        value_tensors=sorted((name for name in tensors if re.search(_VALUES, name)), key=_layer),
+        query_group=heads // key_value_heads if key_value_heads else 0,
+        has_eight_experts=count("expert_count", 0) == 8,
+        is_tied="output.weight" not in tensors,
+        has_importance=has_importance,
+    )
+    is_mixed, types = isinstance(named(re.sub("_[SML]$", "", recipe)), Quantized), {}
+    for name, tensor in tensors.items():
+        if is_weight_matrix(name, tensor):
+            usual = named(chooser.choose(name, tensor.shape[-1]) if is_mixed else recipe)
+            chosen = next((dtype for pattern, dtype in overrides if pattern.search(name)), usual)
+            types[name] = _fitting(chosen, tensor.shape[-1])
+    return types

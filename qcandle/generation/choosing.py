@@ -1,0 +1,42 @@
+"""From a model's logits to a token: the caller's changes, any constraint, then the sampler."""
+
+from collections.abc import Mapping
+from numbers import Real
+
+import numpy as np
+
+from qcandle.errors import InputError
+from qcandle.generation.options import Logits, Options
+from qcandle.generation.sampling import Sampler, Sampling
+from qcandle.text.tokenizer import Tokenizer, checked_ids
+
+
+class Chooser:
+    def __init__(self, tokenizer: Tokenizer, defaults: Sampling, options: Options, vocabulary_size: int) -> None:
+        self._sampler, self._own_sampler = Sampler(defaults.changed(options)), options.get("sampler")
+        self._processor, bias = options.get("logits_processor"), options.get("logit_bias") or {}
+        if not isinstance(bias, Mapping) or not all(isinstance(b, Real) and b < np.inf for b in bias.values()):
+            raise InputError("logit_bias maps token ids to numbers, or to -inf to ban a token")
+        self._biased, self._biases = checked_ids(bias, vocabulary_size), np.array(list(bias.values()), np.float64)
+        self._constraint = None
+        if (schema := options.get("json_schema")) is not None:
+            from qcandle.generation.constraint import SchemaConstraint
+
+            self._constraint = SchemaConstraint(tokenizer, schema)
+
+    def __call__(self, logits: Logits, text: list[int], generated: list[int]) -> int:
+        """`logits` are changed. `text` is all the tokens so far."""
+        if self._biased:
+            logits[self._biased] += self._biases
+        self._sampler.penalize(logits, text, generated)
+        if self._processor:
+            processed = np.array(self._processor(text[:], logits), np.float32)
+            if processed.shape != logits.shape:
+                raise InputError(f"a logits processor must return logits of shape {logits.shape}")
+            logits = processed
+        if self._constraint:
+            self._constraint.mask(logits)
+        token = checked_ids([self._own_sampler(logits)], len(logits))[0] if self._own_sampler else self._sampler(logits)
+        if self._constraint:
+            self._constraint.advance(token)
+        return token

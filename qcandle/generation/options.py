@@ -1,0 +1,39 @@
+"""The keyword arguments of `generate` and `stream`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.models.context import Context
+
+Logits = NDArray[np.float32]
+Stop = str | int | Iterable[str | int] | None
+
+
+class Options(TypedDict, total=False):
+    """None always means the default. For sampling, that is the file's value, or else llama.cpp's."""
+
+    max_tokens: int | None
+    stop: Stop
+    context: Context | None
+    parse_special: bool | None
+    template_variables: Mapping[str, Any] | None
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    repeat_last_n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+
+    logprobs: int | None  # how many alternatives to give beside each token's own
+    logit_bias: Mapping[int, float] | None
+    logits_processor: Callable[[list[int], Logits], Logits] | None
+    sampler: Callable[[Logits], int] | None
+    json_schema: Mapping[str, Any] | None
+    speculate: bool | None

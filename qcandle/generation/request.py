@@ -1,0 +1,64 @@
+"""One prompt on its way to an answer. It says what the model should read next, and takes the logits."""
+
+from numbers import Integral
+
+from qcandle.errors import InputError
+from qcandle.generation.answer import Answer
+from qcandle.generation.choosing import Chooser
+from qcandle.generation.logprobs import token_logprob
+from qcandle.generation.options import Logits, Options
+from qcandle.generation.sampling import Sampling
+from qcandle.generation.speculation import PromptLookup
+from qcandle.models.context import Context, Feed
+from qcandle.text.tokenizer import Tokenizer
+
+
+class Request:
+    """Making one checks every argument, and leaves the context as it is."""
+
+    def __init__(
+        self, context: Context, prompt: list[int], tokenizer: Tokenizer, defaults: Sampling, options: Options
+    ) -> None:
+        self.context, prompt = context, context._checked(prompt, 0)
+        self._alternatives = options.get("logprobs")
+        if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
+            raise InputError(f"logprobs must be a whole number of 0 or more, not {self._alternatives!r}")
+        self.answer = Answer(tokenizer, prompt, context.max_length - len(prompt), options)
+        self._choose = Chooser(tokenizer, defaults, options, context._runner.decoder.vocabulary_size)
+        can_guess = options.get("speculate") is not False and not context._cache.is_recurrent  # which cannot go back
+        self._lookup = PromptLookup() if can_guess else None
+        self._guesses: list[int] = []
+        self.unread: list[int] = []
+
+    def begin(self) -> None:
+        """Keep what the context shares with the prompt. Its last token is always read, for the logits."""
+        self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
+
+    def next_feed(self, most: int, *, may_guess: bool) -> Feed:
+        """Up to `most` tokens of the prompt; after it, the newest token and any guesses at those that follow."""
+        if self.unread:
+            return Feed(self.context, self.unread[:most], int(len(self.unread) <= most))
+        newest, room = self.answer.tokens[-1], self.answer.limit - len(self.answer.tokens) - 1
+        self._guesses = self._lookup.guess(self.context._tokens, newest, room) if self._lookup and may_guess else []
+        return Feed(self.context, [newest, *self._guesses], 1 + len(self._guesses))
+
+    def take(self, feed: Feed, logits: Logits) -> str:
+        """Once the feed is read: choose tokens for as long as the guesses were right, and return their text."""
+        context, answer, pieces = self.context, self.answer, []
+        if self.unread:
+            del self.unread[: len(feed.ids)]
+            if not self.unread:
+                context._cache.save()
+        guesses, text = self._guesses, context._tokens
+        del text[len(text) - len(guesses) :]  # each comes back once it proves right
+        for index, row in enumerate(logits):
+            token = self._choose(row if self._alternatives is None else row.copy(), text, answer.tokens)
+            pieces.append(
+                answer.add(token, None if self._alternatives is None else token_logprob(row, token, self._alternatives))
+            )
+            if answer.finish_reason or guesses[index : index + 1] != [token]:
+                break
+            text.append(token)
+        if self._lookup and guesses:
+            self._lookup.learn(len(guesses), len(pieces) - 1)
+        return "".join(pieces)

@@ -1,0 +1,41 @@
+"""The architectures, by their names in GGUF. Each is a function from a file's keys to a `Config`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from qcandle.errors import FormatError
+from qcandle.files.values import setting
+from qcandle.models.config import Config
+from qcandle.models.families import gemma, glm, gpt2, lfm, llama, phi, qwen
+from qcandle.models.keys import Keys
+
+FAMILIES: dict[str, Callable[[Keys], Config]] = {
+    "llama": llama.llama,
+    "mistral3": llama.mistral3,
+    "smollm3": llama.smollm3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3moe": qwen.qwen3,
+    "qwen35": qwen.qwen35,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "phi2": phi.phi2,
+    "phi3": phi.phi3,
+    "glm4": glm.glm4,
+    "lfm2": lfm.lfm2,
+    "gpt2": gpt2.gpt2,
+}
+
+
+def read_config(metadata: Mapping[str, Any]) -> Config:
+    name = setting(metadata, "general.architecture", str)
+    supported = f"qcandle runs language models of these architectures: {', '.join(FAMILIES)}"
+    if metadata.get("general.type") == "adapter":
+        raise FormatError(f"this file is a LoRA adapter, not a model: give it as --lora; {supported}")
+    if name == "clip" or metadata.get("general.type") == "mmproj":
+        raise FormatError(f"this file is a vision projector, not a model; {supported}")
+    if name not in FAMILIES:
+        raise FormatError(f"the architecture {name!r} is not supported; {supported}")
+    if metadata.get(f"{name}.attention.causal") is False:
+        raise FormatError("this file is an encoder, whose attention is not causal; qcandle runs decoders")
+    return FAMILIES[name](Keys(metadata, name))

@@ -1,0 +1,112 @@
+"""Reading an architecture's metadata, with the format's defaults, into the parts of a `Config`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import isfinite, log
+from typing import Any
+
+from qcandle.errors import FormatError
+from qcandle.files.values import REQUIRED, setting
+from qcandle.models.config import Config, LayerConfig
+from qcandle.nn.cache import Heads
+from qcandle.nn.rope import RopeConfig, Yarn
+
+MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS, MAX_CONVOLUTION, MAX_COUNT = 4096, 1024, 4096, 16, 1 << 30
+
+
+class Keys:
+    def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
+        self._metadata, self._prefix = metadata, f"{architecture}."
+        self.draft_layers = self.count("nextn_predict_layers", 0)
+        self.layer_count = self.count("block_count", most=MAX_LAYERS) - self.draft_layers
+        if self.layer_count < 1:
+            raise FormatError("the file has only drafting layers, and no model")
+
+    def raw(self, key: str) -> Any:
+        return self._metadata.get(self._prefix + key)
+
+    def _positive(self, key: str, kind: type, default: Any, most: float) -> Any:
+        """Files write 0 for a setting that is not in use, so that gives the default too."""
+        value = setting(self._metadata, self._prefix + key, kind, REQUIRED if default is REQUIRED else 0)
+        if value == 0 and default is not REQUIRED:
+            return default
+        if not (0 < value <= most and isfinite(value)):
+            raise FormatError(f"{self._prefix}{key} must be above 0 and at most {most:g}, not {value}")
+        return value
+
+    def count(self, key: str, default: Any = REQUIRED, *, most: int = MAX_COUNT) -> Any:
+        return self._positive(key, int, default, most)
+
+    def real(self, key: str, default: Any = REQUIRED) -> Any:
+        return self._positive(key, float, default, 1e30)
+
+    def each_layer(self, key: str, default: Any = REQUIRED) -> list[int]:
+        """A count that may be an array, with one for each layer."""
+        values = self.raw(key)
+        if not isinstance(values, list):
+            return [self.count(key, default)] * self.layer_count
+        if len(values) < self.layer_count or not all(isinstance(value, int) and value >= 0 for value in values):
+            raise FormatError(f"{self._prefix}{key} must have a count for each of the {self.layer_count} layers")
+        return values[: self.layer_count]
+
+    def all_but_every(self, period: int, period_key: str, list_key: str) -> list[bool]:
+        """For each layer: as an array in the file says, or else True except for the last of each period."""
+        if isinstance(self.raw(list_key), list):
+            return [bool(flag) for flag in self.each_layer(list_key)]
+        period = self.count(period_key, period)
+        return [(index + 1) % period != 0 for index in range(self.layer_count)]
+
+    @property
+    def original_length(self) -> int:
+        return int(self.count("rope.scaling.original_context_length", self.count("context_length")))
+
+    def heads(self) -> Heads:
+        query = set(self.each_layer("attention.head_count")) - {0}
+        key_value = set(self.each_layer("attention.head_count_kv", max(query, default=0))) - {0}
+        if len(query) != 1 or len(key_value) != 1:
+            raise FormatError("every attention layer must have the same number of heads")
+        size = self.count("attention.key_length", self.count("embedding_length") // max(query))
+        heads = Heads(query.pop(), key_value.pop(), size)
+        if heads.query % heads.key_value:
+            raise FormatError(f"{heads.query} query heads cannot share {heads.key_value} key-value heads evenly")
+        if size % 2 or not 0 < size <= MAX_HEAD_SIZE or self.count("attention.value_length", size) != size:
+            raise FormatError(f"keys and values must have one even size, of at most {MAX_HEAD_SIZE}")
+        return heads
+
+    def rope(self, *, half_split: bool) -> RopeConfig:
+        size = self.heads().size
+        dimensions, base = self.count("rope.dimension_count", size, most=size), self.real("rope.freq_base", 10000.0)
+        if dimensions % 2 or base <= 1:
+            raise FormatError(f"cannot rotate {dimensions} dimensions in pairs, from a base of {base}")
+        kind = setting(self._metadata, f"{self._prefix}rope.scaling.type", str, "linear")
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise FormatError(f"RoPE scaling of type {kind!r} is not supported")
+        scale = 1.0 if kind == "none" else self.real("rope.scaling.factor", self.real("rope.scale_linear", 1.0))
+        rope = RopeConfig(dimensions, base, half_split, scale, magnitude=self.real("rope.scaling.attn_factor", 1.0))
+        if kind != "yarn":
+            return rope
+        turns = self.real("rope.scaling.yarn_beta_fast", 32.0), self.real("rope.scaling.yarn_beta_slow", 1.0)
+        growth, damping = 0.1 * log(max(scale, 1)), self.real("rope.scaling.yarn_log_multiplier", 0.0)
+        magnitude = rope.magnitude * (1 + growth) / (1 + growth * damping)
+        return replace(rope, yarn=Yarn(self.original_length, *turns), magnitude=magnitude)
+
+    def config(self, *, half_split: bool = False, layer_norm: bool = False, **changes: Any) -> Config:
+        """A Llama of the file's dimensions, with the changes that make a family."""
+        heads, experts = self.heads(), self.count("expert_count", 0, most=MAX_EXPERTS)
+        plain = Config(
+            layers=(LayerConfig(self.rope(half_split=half_split)),) * self.layer_count,
+            width=self.count("embedding_length"),
+            heads=heads,
+            context_length=self.count("context_length"),
+            original_length=self.original_length,
+            norm_epsilon=self.real(
+                "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon"
+            ),
+            query_scale=heads.size**-0.5,
+            layer_norm=layer_norm,
+            experts=experts,
+            experts_used=self.count("expert_used_count", most=experts) if experts else 0,
+            expert_scale=self.real("expert_weights_scale", 1.0),
+            draft_layers=self.draft_layers,
+        )
+        return replace(plain, **changes)

@@ -1,0 +1,182 @@
+"""Formats in which an index picks 4 or 8 weights at once from a fixed grid. The grids come from gguf-py."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.cpu.maths import count_ones, from_half
+from qcandle.cpu.packed import look_up
+from qcandle.cpu.tables import gather
+from qcandle.cpu.vector import Vec, concatenate
+from qcandle.quant.block import EACH_BYTE, Bits, Block, Index, in_byte, layout, spread_bits
+from qcandle.quant.format import Quantized
+
+
+class Gridded(Quantized):
+    """Formulas count `point`s, of 4 or 8 weights, and `octet`s, of 8."""
+
+    columns, point_size = 256, 8
+
+    def point_bits(self, point: int) -> list[Bits]:
+        raise NotImplementedError
+
+    def finish(self, b: Block, word: int, ranks: Vec) -> Vec:
+        """Codes, from each weight's rank among the grid's values."""
+        raise NotImplementedError
+
+    @cached_property
+    def _grid(self) -> tuple[NDArray[Any], NDArray[np.uint16]]:
+        """(the values in ascending order, each point's ranks among them in 16 bits)"""
+        import gguf.quants
+
+        source = getattr(gguf.quants, self.name)
+        source.init_grid()
+        values, ranks = np.unique(source.grid, return_inverse=True)
+        shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: self.point_size]  # so that `codes` can spread them cheaply
+        return values.astype(int), (ranks.reshape(-1, self.point_size) << shifts).sum(axis=1).astype(np.uint16)
+
+    def codes(self, b: Block, word: Index) -> Vec:
+        if not isinstance(word, int):
+            return concatenate([self.codes(b, one) for one in word.tolist()])
+        point, half = divmod(word, self.point_size // 4)
+        ranks = b.once(("point", point), lambda: gather(self._grid[1], b.number(*self.point_bits(point))))
+        mask = (1 << 16 // self.point_size) - 1
+        return self.finish(b, word, (ranks | ranks << 12) >> 2 * half & mask * EACH_BYTE)
+
+
+class Signed(Gridded):
+    """The grid has magnitudes, and each octet a byte of signs."""
+
+    code_range, zero = (2, 126), 64
+
+    def sign_bits(self, octet: int) -> Bits:
+        """Seven bits stand for eight with an even number of ones."""
+        raise NotImplementedError
+
+    def finish(self, b: Block, word: int, ranks: Vec) -> Vec:
+        place = self.sign_bits(word // 2)
+        signs = b.once(place, lambda: b.number(place).view(np.uint32))
+        if word % 2:
+            signs = (signs | count_ones(signs) << 7 if place.width == 7 else signs) >> 4
+        magnitudes = np.resize(self._grid[0], 8)
+        return look_up(
+            [*self.zero + magnitudes, *self.zero - magnitudes], ranks | (spread_bits(signs) & EACH_BYTE) << 3
+        )
+
+
+def _in_short(field: str, short: int, shift: int, width: int) -> Bits:
+    return Bits(field, short // 2, 16 * (short % 2) + shift, width)
+
+
+def _nibble(field: str, index: int) -> Bits:
+    return Bits(field, index // 8, 4 * (index % 8), 4)
+
+
+def _odd_multiple(d: Vec, number: Vec) -> Vec:
+    return d * (2 * number + 1).astype(np.float32)
+
+
+class IQ2_XXS(Signed):
+    """Each 32 weights have a word of four points, and a word of four signs and a scale."""
+
+    id, block = 16, layout(d="f2", qs="16u4")
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point // 4 * 8 + point % 4)]
+
+    def sign_bits(self, octet: int) -> Bits:
+        return Bits("qs", octet // 4 * 2 + 1, 7 * (octet % 4), 7)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return _odd_multiple(b.read("d") * 0.125, b.number(Bits("qs", 2 * group + 1, 28, 4)))
+
+
+class IQ2_XS(Signed):
+    id, block, group = 17, layout(d="f2", qs="16u4", scales="2u4"), 16
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [_in_short("qs", point, 0, 9)]
+
+    def sign_bits(self, octet: int) -> Bits:
+        return _in_short("qs", octet, 9, 7)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return _odd_multiple(b.read("d") * 0.125, b.number(_nibble("scales", group)))
+
+
+class IQ2_S(IQ2_XS):
+    id, block = 22, layout(d="f2", qs="8u4", signs="8u4", qh="2u4", scales="2u4")
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point), Bits("qh", point // 16, 2 * (point % 16), 2)]
+
+    def sign_bits(self, octet: int) -> Bits:
+        return in_byte("signs", octet)
+
+
+class IQ3_XXS(Signed):
+    id, block = 18, layout(d="f2", qs="16u4", signs_and_scale="8u4")
+    point_size = 4
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point)]
+
+    def sign_bits(self, octet: int) -> Bits:
+        return Bits("signs_and_scale", octet // 4, 7 * (octet % 4), 7)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return _odd_multiple(b.read("d") * 0.25, b.number(Bits("signs_and_scale", group, 28, 4)))
+
+
+class IQ3_S(Signed):
+    id, block = 21, layout(d="f2", qs="16u4", qh="2u4", signs="8u4", scales="u4")
+    code_range, zero, point_size = (1, 31), 16, 4
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point), Bits("qh", point // 32, point % 32, 1)]
+
+    def sign_bits(self, octet: int) -> Bits:
+        return in_byte("signs", octet)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return _odd_multiple(b.read("d"), b.number(_nibble("scales", group)))
+
+
+class IQ1_S(Gridded):
+    """The grid has -1, 0 and 1, moved up or down by an eighth. Codes count eighths."""
+
+    id, block = 19, layout(d="f2", qs="8u4", qh="4u4")
+    code_range, zero = (7, 25), 16
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point), _in_short("qh", point // 4, 3 * (point % 4), 3)]
+
+    def down_bit(self, octet: int) -> Bits:
+        return _in_short("qh", octet // 4, 15, 1)
+
+    def finish(self, b: Block, word: int, ranks: Vec) -> Vec:
+        place = self.down_bit(word // 2)
+        lowest = b.once(place, lambda: b.number(place) * (-2 * EACH_BYTE) + 9 * EACH_BYTE)
+        return (ranks << 3) + lowest.view(np.uint32)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        return _odd_multiple(b.read("d") * 0.125, b.number(_in_short("qh", group, 12, 3)))
+
+
+class IQ1_M(IQ1_S):
+    """`d` is scattered over the top nibbles of the four 16-bit numbers in `scales`."""
+
+    id, block, group = 29, layout(qs="8u4", qh="4u4", scales="2u4"), 16
+
+    def point_bits(self, point: int) -> list[Bits]:
+        return [in_byte("qs", point), _nibble("qh", point)._replace(width=3)]
+
+    def down_bit(self, octet: int) -> Bits:
+        return Bits("qh", octet // 8, 4 * (octet % 8) + 3, 1)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        pieces = [_in_short("scales", short, 12, 4) for short in range(4)]
+        d = b.once("d", lambda: from_half(b.number(*pieces).astype(np.uint16).view(np.float16)) * 0.125)
+        return _odd_multiple(d, b.number(_in_short("scales", group // 4, 3 * (group % 4), 3)))
