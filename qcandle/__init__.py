@@ -19,9 +19,21 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Completion", "Context", "GgmlDType", "Model", "ModelFile", "QTensor", "QcandleError", "Score", "Stream", "Tokenizer",
-    "load", "open", "quantize", "save",
-]  # fmt: skip
+    "Completion",
+    "Context",
+    "GgmlDType",
+    "Model",
+    "ModelFile",
+    "QTensor",
+    "QcandleError",
+    "Score",
+    "Stream",
+    "Tokenizer",
+    "load",
+    "open",
+    "quantize",
+    "save",
+]
 
 _HOMES = {
     "Completion": "generation.answer",

@@ -2,14 +2,13 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from qcandle.convert.sources import Source
 from qcandle.cpu import compiler, machine
-from qcandle.cpu.cores import thread_count
 from qcandle.cpu.plan import Job, profiling
-from qcandle.model import Model, load
+from qcandle.model import Model
 from qcandle.models.context import CHUNK
 from qcandle.progress import Progress
 from qcandle.speed import Workload, measure
@@ -84,21 +83,12 @@ def _tallies(model: Model, workload: Workload, vocabulary_size: int) -> list[tup
     return found
 
 
-def benchmark(
-    source: Source,
-    workload: Workload,
-    *,
-    rounds: int,
-    profile: bool,
-    threads: int | None,
-    mmap: bool,
-    progress: Progress,
-) -> Report:
-    threads, compiles, start = thread_count(threads), list[float](), time.perf_counter()
+def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profile: bool, progress: Progress) -> Report:
+    compiles, start = list[float](), time.perf_counter()
     with compiler.observing(compiles.append):
-        model = load(source, threads=threads, progress=progress, mmap=mmap)
-        load_seconds = time.perf_counter() - start - sum(compiles)
-        decoder = model.context()._runner.decoder
+        model = load()
+        load_seconds, runner = time.perf_counter() - start - sum(compiles), model.context()._runner
+        decoder, threads = runner.decoder, runner.threads
         measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), decoder.vocabulary_size)
     rates = []
     for done in range(rounds):

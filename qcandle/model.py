@@ -22,7 +22,7 @@ from qcandle.generation.request import Request
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.stream import Stream
 from qcandle.models.adapters import read_adapters
-from qcandle.models.context import Context
+from qcandle.models.context import Context, shared_length
 from qcandle.models.decoder import Decoder
 from qcandle.models.families import read_config
 from qcandle.models.runner import Runner
@@ -125,7 +125,7 @@ class Model:
             )
             if isinstance(continuation, str):
                 whole = tokenizer._opened(tokenizer.encode(prompt + continuation, add_special=False))
-                first = len(os.path.commonprefix([opening, whole]))  # type: ignore[type-var]
+                first = shared_length(opening, whole)
                 return (whole, first) if first else ([tokenizer._anchor(), *whole], 1)
         else:
             opening = self._encode(prompt, {})
@@ -151,7 +151,7 @@ class Model:
     ) -> NDArray[np.float32]:
         """(len(texts), width), or (width,) for one str. `pooling` is "mean", "cls" or "last"; by default the file's."""
         if isinstance(texts, str):
-            return self.embed([texts], pooling=pooling, normalize=normalize)[0]  # type: ignore[no-any-return]
+            return self.embed([texts], pooling=pooling, normalize=normalize)[0]
         stated = self._metadata.get(f"{self._metadata['general.architecture']}.pooling_type")
         pooling = pooling or (scoring.POOLINGS.get(stated, "mean") if isinstance(stated, int) else "mean")
         if pooling not in scoring.POOLINGS.values():

@@ -54,10 +54,10 @@ def bench(
     depth: Annotated[int, Option(min=0, help="Tokens of context before the prompt.")] = 0,
     rounds: Annotated[int, Option(min=1, help="Rates are medians over this many.")] = 5,
     profile: Annotated[bool, Option("--profile", help="Also give the time by operation.")] = False,
-    threads: options.Threads = None,
-    mmap: options.Mmap = False,
     quiet: options.Quiet = False,
     json: options.Json = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Measure a model's speed against this machine's ceilings."""
     from qcandle.benchmark import benchmark
@@ -65,7 +65,5 @@ def bench(
 
     with console.Reporter(quiet=quiet) as progress:
         workload = Workload(depth, prompt_tokens, generated)
-        report = benchmark(
-            model, workload, rounds=rounds, profile=profile, threads=threads, mmap=mmap, progress=progress
-        )
+        report = benchmark(lambda: loading.load(model, progress), workload, rounds, profile, progress)
     console.write_json(asdict(report)) if json else _print(report)

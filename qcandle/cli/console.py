@@ -15,6 +15,7 @@ _STAGES = {
     "load": "loading",
     "prompt": "reading the prompt",
     "score": "scoring",
+    "answer": "answering",
     "measure": "measuring",
 }
 _LONG_PROMPT = 256  # tokens
@@ -93,6 +94,10 @@ class Reporter:
         if self._bar is not None:
             self._bar.stop()
         self._bar = None
+
+    def silence(self) -> None:
+        self.clear()
+        self._quiet = True
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,5 @@
 """`qcandle inspect`"""
 
-from __future__ import annotations
-
 from collections import Counter
 from contextlib import suppress
 from math import isfinite, prod
@@ -39,13 +37,13 @@ def _bits(size: int, weights: int) -> float:
     return round(8 * size / max(1, weights), 4)
 
 
-def _entry(name: str, tensor: qcandle.QTensor) -> dict[str, Any]:
+def _entry(name: str, tensor: "qcandle.QTensor") -> dict[str, Any]:
     kind = getattr(tensor.dtype, "name", tensor.dtype)
     bits = _bits(tensor.nbytes, prod(tensor.shape))
     return {"name": name, "type": kind, "shape": list(tensor.shape), "bytes": tensor.nbytes, "bits_per_weight": bits}
 
 
-def _overview(file: qcandle.ModelFile) -> dict[str, Any]:
+def _overview(file: "qcandle.ModelFile") -> dict[str, Any]:
     from qcandle.models.families import read_config
 
     size, weights = sum(t.nbytes for t in file.tensors.values()), sum(prod(t.shape) for t in file.tensors.values())
@@ -67,9 +65,8 @@ def _print_overview(found: dict[str, Any]) -> None:
     ]
     console.write_table(rows, "  ")
     types = ", ".join(f"{count} {kind}" for kind, count in Counter(t["type"] for t in found["tensors"]).most_common())
-    print(
-        f"\n{found['parameters']:,} parameters at {found['bits_per_weight']:.2f} bits per weight ({types or 'no tensors'})"
-    )
+    totals = f"{found['parameters']:,} parameters at {found['bits_per_weight']:.2f} bits per weight"
+    print(f"\n{totals} ({types or 'no tensors'})")
     memory = found["memory"]
     print(f"Memory needed: {console.size(memory['weights_bytes'])} for the weights", end="")
     if per_token := memory.get("cache_bytes_per_token"):
@@ -78,7 +75,7 @@ def _print_overview(found: dict[str, Any]) -> None:
     print()
 
 
-def _statistics(name: str, tensor: qcandle.QTensor) -> dict[str, Any]:
+def _statistics(name: str, tensor: "qcandle.QTensor") -> dict[str, Any]:
     import numpy as np
 
     data, columns = tensor.data, tensor.shape[-1]

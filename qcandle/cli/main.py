@@ -9,26 +9,19 @@ from typing import Annotated
 import typer
 
 import qcandle
-from qcandle.cli import bench, console, inspect, perplexity, rewrite, run
+from qcandle.cli import batch, bench, chat, console, inspect, options, perplexity, rewrite, run, serve, tokenize
 from qcandle.errors import QcandleError
 
 app = typer.Typer(
-    help="Run, inspect and quantize GGUF models.",
+    help="Run, serve, inspect and quantize GGUF models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    run.run,
-    bench.bench,
-    inspect.inspect,
-    rewrite.quantize,
-    rewrite.dequantize,
-    rewrite.edit,
-    perplexity.perplexity,
-):
-    app.command()(command)
+_USING = (run.run, chat.chat, serve.serve, batch.batch, perplexity.perplexity, bench.bench)
+for command in (*_USING, inspect.inspect, tokenize.tokenize, rewrite.quantize, rewrite.dequantize, rewrite.edit):
+    app.command()(options.flattened(command))
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -1,35 +1,128 @@
 """Arguments and options that several commands share."""
 
-from typing import Annotated
+import dataclasses
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-_SAMPLING = "Sampling (defaults come from the file, or else are llama.cpp's)"
+import qcandle
+from qcandle.cli import console, settings
+from qcandle.errors import InputError
+from qcandle.progress import Progress
+
+if TYPE_CHECKING:
+    from qcandle.generation.options import Options
 
 Model = Annotated[
-    str,
-    Argument(
-        help="A GGUF or GGML file, a folder of safetensors, or a hub name: owner/name, owner/name:Q4_K_M.",
-        show_default=False,
-    ),
+    str, Argument(help="A GGUF or GGML file, a folder of safetensors, or a hub name such as owner/name:Q4_K_M.")
 ]
 Threads = Annotated[int | None, Option("--threads", "-t", min=1, help="Default: the physical cores that you may use.")]
-Mmap = Annotated[
-    bool, Option("--mmap", help="Run from the file's own pages: slower, but shared, and larger than memory.")
-]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Nothing on standard error but errors.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Nothing on standard error but errors and warnings.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-MaxTokens = Annotated[int | None, Option("--max-tokens", "-n", min=0, help="Default: until the turn ends.")]
-System = Annotated[str | None, Option(help="A system message.")]
-Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
-Temperature = Annotated[float | None, Option(min=0, help="0 picks the likeliest token.", rich_help_panel=_SAMPLING)]
-TopK = Annotated[int | None, Option(min=0, help="0 for no limit.", rich_help_panel=_SAMPLING)]
-TopP = Annotated[float | None, Option(min=0, max=1, help="1 for no limit.", rich_help_panel=_SAMPLING)]
-MinP = Annotated[float | None, Option(min=0, max=1, help="0 for no limit.", rich_help_panel=_SAMPLING)]
-RepeatPenalty = Annotated[float | None, Option(min=0, help="1 for none.", rich_help_panel=_SAMPLING)]
-RepeatLastN = Annotated[int | None, Option(min=-1, help="How far back the penalty looks.", rich_help_panel=_SAMPLING)]
-Seed = Annotated[int | None, Option(help="Makes the answer repeatable.", rich_help_panel=_SAMPLING)]
-
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a metadata key. May be repeated.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja file as the chat template.")]
+System = Annotated[str | None, Option(help="A system message.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
+ContextLength = Annotated[int | None, Option("--context-length", "-c", min=2, help="Default: the model's own.")]
+Parallel = Annotated[int, Option(min=1, max=256, help="Answers that share each step.")]
+
+
+def _sampling(help: str, **limits: Any) -> Any:
+    return Option(
+        help=help, rich_help_panel="Sampling (defaults come from the file, or else are llama.cpp's)", **limits
+    )
+
+
+def _adapter(text: str) -> tuple[str, float]:
+    path, _, scale = text.rpartition(":")
+    number = settings.parsed(scale)
+    return (path, number) if path and isinstance(number, int | float) and not os.path.exists(text) else (text, 1.0)
+
+
+@dataclasses.dataclass
+class Loading:
+    threads: Threads = None
+    mmap: Annotated[bool, Option("--mmap", help="Run from the file's pages: slower, but it may exceed memory.")] = False
+    set_: Set = None
+    chat_template: ChatTemplate = None
+    lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA adapter. May be repeated.")] = None
+
+    def load(self, source: str, progress: Progress) -> "qcandle.Model":
+        from qcandle.convert.sources import resolve
+        from qcandle.cpu.cores import thread_count
+
+        path = resolve(source, progress, thread_count(self.threads))
+        changes = settings.metadata_changes(
+            qcandle.open(path).metadata if self.set_ else {}, self.set_, self.chat_template
+        )
+        adapters = dict(map(_adapter, self.lora or []))
+        return qcandle.load(
+            path, threads=self.threads, progress=progress, mmap=self.mmap, metadata=changes, adapters=adapters
+        )
+
+
+@dataclasses.dataclass
+class Generating:
+    max_tokens: Annotated[int | None, Option("--max-tokens", "-n", min=0, help="Default: until the turn ends.")] = None
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
+    template_var: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Such as enable_thinking=false.")] = None
+    json_schema: Annotated[
+        str | None, Option(metavar="FILE", help="Keep to this JSON Schema: a file, or the JSON.")
+    ] = None
+    speculate: Annotated[bool, Option(help="Guess ahead from the text so far. It changes no token.")] = True
+    temperature: Annotated[float | None, _sampling("0 picks the likeliest token.", min=0)] = None
+    top_k: Annotated[int | None, _sampling("0 for no limit.", min=0)] = None
+    top_p: Annotated[float | None, _sampling("1 for no limit.", min=0, max=1)] = None
+    min_p: Annotated[float | None, _sampling("0 for no limit.", min=0, max=1)] = None
+    repeat_penalty: Annotated[float | None, _sampling("1 for none.", min=0)] = None
+    repeat_last_n: Annotated[int | None, _sampling("How far back the penalty looks.", min=-1)] = None
+    seed: Annotated[int | None, _sampling("Makes the answer repeatable.")] = None
+
+    def options(self) -> "Options":
+        given: Any = dataclasses.asdict(self)
+        assignments = settings.pairs(given.pop("template_var"), "--template-var")
+        given["template_variables"] = {key: settings.parsed(text) for key, text in assignments}
+        if (schema := self.json_schema) is not None:
+            try:
+                given["json_schema"] = json.loads(
+                    schema if schema.lstrip().startswith("{") else console.read_text(schema)
+                )
+            except json.JSONDecodeError as error:
+                raise InputError(f"the JSON Schema is not valid JSON: {error}") from None
+        return given
+
+
+def as_prompt(model: "qcandle.Model", text: str, system: str | None, raw: bool) -> Any:
+    """A user's message if the model has a template, and otherwise the text itself."""
+    if raw and system is not None:
+        raise BadParameter("--system has no place in a --raw prompt")
+    if raw or not model.tokenizer.chat_template:
+        if system is not None:
+            raise InputError("--system needs a chat template, and this model has none")
+        return text
+    if not text.strip():
+        raise InputError("the prompt is empty")
+    return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": text}]
+
+
+def flattened(command: Callable[..., None]) -> Callable[..., None]:
+    """Give Typer the fields of a `Loading` or `Generating` parameter as options of their own."""
+    parameters = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in parameters.items() if p.annotation in (Loading, Generating)}
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in dataclasses.fields(group)})
+        command(**given)
+
+    flat = [parameter for name, parameter in parameters.items() if name not in groups]
+    flat += [parameter for group in groups.values() for parameter in inspect.signature(group).parameters.values()]
+    wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return wrapper

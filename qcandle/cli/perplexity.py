@@ -16,18 +16,19 @@ def perplexity(
     against: Annotated[str | None, Option(help="A model to take as the truth, such as the F16 file.")] = None,
     window: Annotated[int, Option("--window", "-c", min=4, help="Tokens in each window.")] = 512,
     windows: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
-    threads: options.Threads = None,
-    mmap: options.Mmap = False,
     quiet: options.Quiet = False,
     json: options.Json = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Measure how well a model predicts a text, by llama.cpp's method."""
     from qcandle.generation.perplexity import perplexity as measure
 
     words = console.read_text(text).removesuffix("\n")
     with console.Reporter(quiet=quiet) as progress:
-        names = [model] if against is None else [model, against]
-        models = [qcandle.load(name, threads=threads, progress=progress, mmap=mmap) for name in names]
+        models = [loading.load(model, progress)]
+        if against is not None:  # as it is: --set and --lora are for the model under test
+            models.append(qcandle.load(against, threads=loading.threads, progress=progress, mmap=loading.mmap))
         ids = models[0].tokenizer.encode(words)
         if any(other.tokenizer.encode(words) != ids for other in models[1:]):
             raise InputError("the two models tokenize the text differently, so they cannot be compared")

@@ -1,16 +1,13 @@
 """`qcandle run`"""
 
-from __future__ import annotations
-
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import BadParameter, Option
 
 import qcandle
 from qcandle.cli import console, options
-from qcandle.errors import InputError
 
 
 def _user_text(prompt: str | None, file: str | None) -> str:
@@ -21,45 +18,44 @@ def _user_text(prompt: str | None, file: str | None) -> str:
     return prompt if file is None else f"{console.read_text(file).rstrip(chr(10))}\n\n{prompt}"
 
 
-def _prompt(model: qcandle.Model, text: str, system: str | None, raw: bool) -> Any:
-    if raw or not model.tokenizer.chat_template:
-        if system is not None:
-            raise InputError("--system needs a chat template, and this model has none")
-        return text
-    if not text.strip():
-        raise InputError("the prompt is empty")
-    return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": text}]
-
-
-class Stopwatch:
-    """A progress callback that notes when the prompt began and ended, leaving out any compiling."""
+class _Stopwatch:
+    """A progress callback that notes when the prompt began and ended, on a clock that stands still for compiling."""
 
     def __init__(self, report: console.Reporter) -> None:
         self._report, self._start, self._middle = report, 0.0, 0.0
-        self.prompt_tokens = 0
+        self.compiles: list[float] = []
+
+    def _now(self) -> float:
+        return time.perf_counter() - sum(self.compiles)
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        self._report(stage, done, total)
-        if (stage == "prompt" and not done) or stage == "compile":
-            self._start = time.perf_counter()
-        elif stage == "prompt" and done == total:
-            self._middle, self.prompt_tokens = time.perf_counter(), total
+        if not self._middle:  # after that, the answer has the terminal
+            self._report(stage, done, total)
+        if stage == "prompt":
+            self._start, self._middle = self._start if done else self._now(), self._now() if done == total else 0.0
 
-    def rates(self, done: qcandle.Completion) -> tuple[float | None, float | None]:
+    def rates(self, done: "qcandle.Completion") -> tuple[float | None, float | None]:
         """Tokens per second, where there is something to measure. The first token comes with the prompt."""
-        steps = len(done.tokens) - (done.finish_reason != "stop")
-        if not self.prompt_tokens:
+        if not self._middle:
             return None, None
-        generation = round(steps / (time.perf_counter() - self._middle), 1) if steps > 0 else None
-        return round(self.prompt_tokens / (self._middle - self._start), 1), generation
+        steps = len(done.tokens) - (done.finish_reason != "stop")
+        generation = round(steps / (self._now() - self._middle), 1) if steps > 0 else None
+        return round(len(done.prompt_tokens) / (self._middle - self._start), 1), generation
 
 
-def _summary(done: qcandle.Completion, rates: tuple[float | None, float | None]) -> str:
+def _summary(done: "qcandle.Completion", rates: tuple[float | None, float | None]) -> str:
     counts = {"prompt": len(done.prompt_tokens), "generated": len(done.tokens)}
     parts = zip(counts.items(), rates, strict=True)
     return "; ".join(
         f"{name}: {count} tokens" + (f", {rate} tokens/s" if rate else "") for (name, count), rate in parts
     )
+
+
+def note_if_cut_short(done: "qcandle.Completion", max_tokens: int | None, context_length: int) -> None:
+    if done.finish_reason == "length":
+        is_full = len(done.tokens) != max_tokens
+        cause = f"the context of {context_length} tokens is full" if is_full else f"-n is {max_tokens}"
+        console.notice(f"the answer was cut short: {cause}")
 
 
 def run(
@@ -69,40 +65,23 @@ def run(
         str | None, Option("--file", "-f", help="A document to put before the prompt; - for standard input.")
     ] = None,
     system: options.System = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
-    max_tokens: options.MaxTokens = None,
-    stop: options.Stop = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    min_p: options.MinP = None,
-    repeat_penalty: options.RepeatPenalty = None,
-    repeat_last_n: options.RepeatLastN = None,
-    seed: options.Seed = None,
-    threads: options.Threads = None,
-    mmap: options.Mmap = False,
+    raw: options.Raw = False,
+    context_length: options.ContextLength = None,
     quiet: options.Quiet = False,
     json: options.Json = False,
+    *,
+    generating: options.Generating,
+    loading: options.Loading,
 ) -> None:
     """Answer a prompt."""
-    if raw and system is not None:
-        raise BadParameter("--system has no place in a --raw prompt")
-    text = _user_text(prompt, file)
-    with console.Reporter(quiet=quiet) as report:
-        stopwatch = Stopwatch(report)
-        loaded = qcandle.load(model, threads=threads, progress=stopwatch, mmap=mmap)
-        stream = loaded.stream(
-            _prompt(loaded, text, system, raw),
-            max_tokens=max_tokens,
-            stop=stop,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repeat_penalty=repeat_penalty,
-            repeat_last_n=repeat_last_n,
-            seed=seed,
-        )
+    from qcandle.cpu import compiler
+
+    text, given, report = _user_text(prompt, file), generating.options(), console.Reporter(quiet=quiet)
+    stopwatch = _Stopwatch(report)
+    with report, compiler.observing(stopwatch.compiles.append):
+        loaded = loading.load(model, stopwatch)
+        given["context"] = context = loaded.context(max_length=context_length)
+        stream = loaded.stream(options.as_prompt(loaded, text, system, raw), **given)
         for piece in stream:
             report.clear()
             if not json:
@@ -117,8 +96,5 @@ def run(
     elif not done.text.endswith("\n"):
         console.write("\n")
     if not quiet:
-        if done.finish_reason == "length":
-            is_full = len(done.tokens) != max_tokens
-            cause = f"the context of {loaded.context_length} tokens is full" if is_full else f"-n is {max_tokens}"
-            console.notice(f"the answer was cut short: {cause}")
+        note_if_cut_short(done, generating.max_tokens, context.max_length)
         console.notice(_summary(done, rates))

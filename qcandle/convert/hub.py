@@ -34,8 +34,7 @@ class HubName(NamedTuple):
         parts = _NAME.fullmatch(text)
         if (
             not parts
-            or (text.lower().endswith(_FILE_ENDINGS)
-            and not parts["selector"])
+            or (text.lower().endswith(_FILE_ENDINGS) and not parts["selector"])
             or Path(text.split("/")[0]).is_dir()
         ):
             return None
@@ -140,9 +139,9 @@ def _entry(snapshot: Path, files: list[str]) -> Path:
 
 
 def _bar(progress: Progress) -> Any:
-    from huggingface_hub.utils import tqdm
+    from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc,valid-type,unused-ignore]
+    class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 

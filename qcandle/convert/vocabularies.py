@@ -18,7 +18,7 @@ Tokens = dict[int, tuple[str, TokenType, float]]  # id: (text, type, score)
 
 
 def _from_sentence_piece(path: Path) -> tuple[Tokens, dict[str, Any]]:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+    from google.protobuf.message import DecodeError
     from sentencepiece import sentencepiece_model_pb2 as proto
 
     try:

@@ -20,7 +20,7 @@ class Variable:
 
     @property
     def value(self) -> Vec:
-        return self._place[:]  # type: ignore[no-any-return]
+        return self._place[:]
 
     @value.setter
     def value(self, new: Operand) -> None:

@@ -33,6 +33,7 @@ class Job(NamedTuple):
 
 
 Profiler = Callable[[list[Job], list[float]], None]
+_may_hold_gil = ContextVar("may_hold_gil", default=True)
 _profiler: ContextVar[Profiler | None] = ContextVar("profiler", default=None)
 
 
@@ -44,6 +45,16 @@ def profiling(profiler: Profiler) -> Iterator[None]:
         yield
     finally:
         _profiler.reset(token)
+
+
+@contextmanager
+def sharing_the_gil() -> Iterator[None]:
+    """For a thread whose neighbours must stay responsive: even short plans release the GIL."""
+    token = _may_hold_gil.set(False)
+    try:
+        yield
+    finally:
+        _may_hold_gil.reset(token)
 
 
 class Plan:
@@ -61,7 +72,7 @@ class Plan:
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._kept:
             self._kept[key] = make()
-        return self._kept[key]  # type: ignore[no-any-return]
+        return self._kept[key]
 
     def scratch(self, name: Hashable, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
         """A buffer, zero at first, that every layer asking by the same name shares."""
@@ -98,7 +109,7 @@ class Plan:
             profiler(self._jobs, marks)
             return
         for first, stop in slices:
-            pool.run(address, first, stop, hold_gil=is_short)
+            pool.run(address, first, stop, hold_gil=is_short and _may_hold_gil.get())
 
 
 def run_once(task: Task, units: int, threads: int, *, cost: float) -> None:

@@ -156,7 +156,7 @@ def broadcast(x: Operand, dtype: DTypeLike, lanes: int) -> Vec:
 
 def unify(*operands: Operand, lanes: int = 1) -> list[Vec]:
     """The operands with equal lanes, in the widest type among the `Vec`s."""
-    dtypes = [x.dtype for x in operands if isinstance(x, Vec)] or [np.result_type(*operands)]  # type: ignore[arg-type]
+    dtypes = [x.dtype for x in operands if isinstance(x, Vec)] or [np.result_type(*operands)]
     dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
     lanes = max(lanes, *(x.lanes if isinstance(x, Vec) else np.size(x) for x in operands))
     return [broadcast(x, dtype, lanes) for x in operands]

@@ -41,13 +41,16 @@ class Answer:
         self._pieces: list[str] = []
         self.prompt, self.tokens = prompt, list[int]()
         self.logprobs = None if options.get("logprobs") is None else list[TokenLogprob]()
+        self.ending: TokenLogprob | None = None  # of the token that ended the turn
         self.finish_reason: FinishReason | None = None if self.limit else "length"
 
     def add(self, token: int, logprob: TokenLogprob | None) -> str:
         """Take a sampled token, and return the text that is now certain."""
         reason: FinishReason | None = "stop"
         text = ""
-        if token not in self._stop_ids:
+        if token in self._stop_ids:
+            self.ending = logprob
+        else:
             self.tokens.append(token)
             if logprob and self.logprobs is not None:
                 self.logprobs.append(logprob)

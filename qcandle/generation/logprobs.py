@@ -14,7 +14,7 @@ class TokenLogprob(NamedTuple):
 
 def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))  # type: ignore[no-any-return]
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def token_logprob(logits: NDArray[np.float32], token: int, alternatives: int) -> TokenLogprob:

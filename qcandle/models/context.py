@@ -17,6 +17,11 @@ CHUNK = 512  # tokens of a prompt in one step
 _CHUNK_WITH_RESULTS = 64
 
 
+def shared_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 class Context:
     """One thread at a time may use a context; any number of contexts may share a model."""
 
@@ -50,7 +55,7 @@ class Context:
         if all_logits:
             return self._gather(tokens, "logits")
         self._skim(tokens[: (len(tokens) - 1) // CHUNK * CHUNK])
-        return step([Feed(self, tokens[(len(tokens) - 1) // CHUNK * CHUNK :], 1)])[0]  # type: ignore[no-any-return]
+        return step([Feed(self, tokens[(len(tokens) - 1) // CHUNK * CHUNK :], 1)])[0]
 
     def hidden_states(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """Read more tokens. Return (layers + 1, len(ids), width): each layer's input, then the normalized output."""
@@ -76,13 +81,9 @@ class Context:
             raise InputError(f"the prompt has {after + len(tokens)} tokens, but the context holds {self._max_length}")
         return tokens
 
-    def _shared_length(self, tokens: list[int]) -> int:
-        pairs = enumerate(zip(self._tokens, tokens, strict=False))
-        return next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(self), len(tokens)))
-
     def _keep_prefix(self, tokens: list[int]) -> list[int]:
         """Rewind to what the context shares with `tokens` and need not read again; return the rest of them."""
-        self.rewind(self._shared_length(tokens))
+        self.rewind(shared_length(self._tokens, tokens))
         self.rewind(self._cache.length)
         return tokens[len(self) :]
 

@@ -121,7 +121,8 @@ class Decoder:
         self.embeddings = Embeddings(config, weights, is_tied)
         self.vocabulary_size = self.embeddings.token_embd.rows
         ropes = {
-            rope: rope and _rope(config, weights, rope) for rope in dict.fromkeys(layer.rope for layer in config.layers)
+            rope: _rope(config, weights, rope) if rope else None
+            for rope in dict.fromkeys(layer.rope for layer in config.layers)
         }
         self.layers = [Layer(config, weights, index, ropes[layer.rope]) for index, layer in enumerate(config.layers)]
         self.output_norm = weights.norm(config.output_norm_name, config.width)

@@ -48,7 +48,8 @@ class Runner:
     def prepare(self, readings: Sequence[Reading]) -> None:
         """Record such a step now, and compile what it needs."""
         shape = Shape.of(readings, "logits")
-        self._idle[shape] = self._idle.pop(shape, None) or self._record(shape)
+        if shape not in self._idle:
+            self._idle[shape] = self._record(shape)
 
     def _record(self, shape: Shape) -> _Step:
         for age, old in enumerate(reversed(list(self._idle)), 1):

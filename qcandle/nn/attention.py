@@ -67,7 +67,7 @@ class _Text(NamedTuple):
         return maximum(self.place.start[0] + token - self.window + 1, 0) // SEGMENT
 
     def end_segment(self, token: Vec) -> Vec:
-        return segments_in(self.place.start[0] + token + 1)  # type: ignore[no-any-return]
+        return segments_in(self.place.start[0] + token + 1)
 
 
 class _Preparation(NamedTuple):

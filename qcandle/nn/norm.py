@@ -29,7 +29,7 @@ def normalized_head(head: Vec, norm: Norm | None) -> Vec:
     if norm is None:
         return head
     scale = 1.0 / sqrt(total(head * head) / float(head.lanes) + norm.epsilon)
-    return head * scale * norm.weight[span(0, head.lanes)]  # type: ignore[no-any-return]
+    return head * scale * norm.weight[span(0, head.lanes)]
 
 
 def _mean(width: Vec, add: Callable[[Vec, Vec], Vec]) -> Vec:

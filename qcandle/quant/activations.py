@@ -41,7 +41,7 @@ class Activations(NamedTuple):
     def form_for(self, format: Format) -> NDArray[Any]:
         is_rounded = isinstance(format, Quantized)
         self.needed[0 if is_rounded else 1] = 1
-        return self.rounded if is_rounded else self.floats  # type: ignore[no-any-return]
+        return self.rounded if is_rounded else self.floats
 
 
 def groups_in(columns: int) -> int:

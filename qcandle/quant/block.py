@@ -1,6 +1,6 @@
 """Where the bits of a block are, and how a kernel reads them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -61,9 +61,9 @@ class Block:
 
     def __init__(self, tile: View, row: Int | None = None) -> None:
         self.tile, self._row = tile, row
-        self._shared: dict[Hashable, Vec] = {}
+        self._shared: dict[object, Vec] = {}
 
-    def once(self, key: Hashable, compute: Callable[[], Vec]) -> Vec:
+    def once(self, key: object, compute: Callable[[], Vec]) -> Vec:
         """A value that several words need."""
         if key not in self._shared:
             self._shared[key] = compute()

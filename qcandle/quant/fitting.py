@@ -101,5 +101,6 @@ def fit(format: Quantized, group: Group, *, any_offset: bool) -> list[Vec]:
         else:  # every fourth puts the peak at the shorter end
             scale, start = peak / (where(trial % 4 > 0, constant(low, np.float32), high) + slack), offset
         best.offer(*_least_squares(format, group, scale, start, any_offset))
-    best.offer(*_least_squares(format, group, *best.values, any_offset))  # type: ignore[call-arg]
+    scale, offset = best.values
+    best.offer(*_least_squares(format, group, scale, offset, any_offset))
     return best.values

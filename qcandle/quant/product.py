@@ -123,8 +123,8 @@ def _by_panels(format: Format, decoded: Any, tile: _Tile, x: View, out: View, co
     panel, totals = local(dtype, capacity * groups), local(np.float32, tokens, tile.rows)
     # The next panel's weights are fetched a little at each step of the arithmetic.
     stride = (size // groups // CACHE_LINE // ((count + tokens - 1) // tokens) + 1) * CACHE_LINE
-    for t in loop(count + tokens - 1):
-        out[t, : tile.rows] = 0
+    for token in loop(count + tokens - 1):
+        out[token, : tile.rows] = 0
     for first in loop(0, tile.blocks, capacity):
         blocks, fetched = minimum(capacity, tile.blocks - first), Variable(first * size)
         for block in loop(blocks):

@@ -20,7 +20,7 @@ _WEIGHTS_AT_ONCE = 1 << 22  # that are held as float32
 
 
 def _importance(importance: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
-    """(1 or the number of matrices, columns), scaled to at most 1, with a floor so that no column is given up wholly."""
+    """(1 or the number of matrices, columns), at most 1, with a floor so that no column is given up."""
     values = as_float32(importance, "importance")
     if values.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
         raise InputError(

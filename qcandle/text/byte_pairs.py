@@ -45,7 +45,7 @@ class BytePairs:
         return encoder
 
     def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
-        return self._encoder.encode(text).ids  # type: ignore[no-any-return]
+        return self._encoder.encode(text).ids
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

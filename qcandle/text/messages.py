@@ -19,7 +19,7 @@ def _text(part: Any) -> str:
 
 def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """Checked copies, each with one string as its content."""
-    if isinstance(messages, str | Mapping) or not messages:
+    if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise InputError('a conversation is a list of one or more {"role": ..., "content": ...} messages')
     copies = []
     for message in messages:

@@ -116,6 +116,8 @@ class Tokenizer:
     def _encode_chat(self, messages: Sequence[Message], template_variables: Mapping[str, Any]) -> list[int]:
         from qcandle.text.template import render
 
+        if not isinstance(template_variables, Mapping):
+            raise InputError("template_variables must be a dictionary")
         source = self._tool_template if template_variables.get("tools") and self._tool_template else self._template
         if not source:
             raise InputError("this model has no chat template, so it takes plain text and not messages")

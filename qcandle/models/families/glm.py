@@ -1,6 +1,5 @@
 """GLM-4."""
 
-
 from qcandle.models.config import Config
 from qcandle.models.keys import Keys
 

@@ -1,6 +1,5 @@
 """GPT-2."""
 
-
 from qcandle.models.config import Config, LayerConfig
 from qcandle.models.keys import Keys
 

@@ -1,6 +1,5 @@
 """LFM2: short convolutions, with attention in the layers that have key-value heads."""
 
-
 from qcandle.models.config import Config, LayerConfig, Mixer
 from qcandle.models.keys import MAX_CONVOLUTION, Keys
 

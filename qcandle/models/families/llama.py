@@ -1,6 +1,5 @@
 """Llama, and the families that differ from it in one thing. Mistral and Mixtral files call themselves llama."""
 
-
 from qcandle.models.config import Config, LayerConfig
 from qcandle.models.keys import Keys
 

@@ -1,6 +1,5 @@
 """Phi-2, and Phi-3 and its successors."""
 
-
 from qcandle.models.config import Config
 from qcandle.models.keys import Keys
 

@@ -60,7 +60,7 @@ class Q8_1(Q8_0):
     id, block = 9, layout(d="f2", s="f2", qs="8u4")
 
     def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
-        out.put_float("s", d * sum(codes[column, :] for column in range(32)).astype(np.float32))
+        out.put_float("s", d * sum((codes[column, :] for column in range(1, 32)), codes[0, :]).astype(np.float32))
 
 
 class Q8_K(Q8_0):

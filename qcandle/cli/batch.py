@@ -1,0 +1,115 @@
+"""`qcandle batch`"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument
+
+import qcandle
+from qcandle.cli import console, options
+from qcandle.cli.journal import Journal
+from qcandle.errors import InputError, QcandleError, access_error
+
+if TYPE_CHECKING:
+    from qcandle.generation.request import Request
+
+_PER_LINE = (
+    *("max_tokens", "stop", "seed", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
+    *("presence_penalty", "frequency_penalty", "json_schema", "template_variables"),
+)
+
+
+def _lines(path: Path) -> dict[int, bytes]:
+    """Those that are not blank, by number. They stay bytes, so that one bad line spoils only itself."""
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise access_error("read", path, error) from None
+    if lines and b"\0" in lines[0][:4]:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
+    return {number: line for number, line in enumerate(lines, 1) if line.strip()}
+
+
+def _not_json(name: str) -> None:
+    raise ValueError(f"{name} is no JSON number")
+
+
+def _entry(line: bytes) -> dict[str, Any]:
+    try:
+        entry = json.loads(line.decode("utf-8-sig"), parse_constant=_not_json)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the line is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(entry, dict):
+        raise InputError('a line must be an object with a "prompt" or "messages"')
+    return entry
+
+
+def _prompt(model: "qcandle.Model", entry: dict[str, Any], system: str | None, raw: bool) -> Any:
+    if (entry.get("prompt") is None) == (entry.get("messages") is None):
+        raise InputError('a line must have either a "prompt" or "messages"')
+    if isinstance(entry.get("prompt"), str):
+        return options.as_prompt(model, entry["prompt"], system, raw)
+    if entry.get("prompt") is None and not isinstance(entry["messages"], list):
+        raise InputError('"messages" must be a list')
+    return entry.get("messages") or entry.get("prompt") or []
+
+
+def batch(
+    model: options.Model,
+    source: Annotated[
+        Path, Argument(metavar="IN.jsonl", help='Lines such as {"prompt": "..."} or {"messages": [...]}.')
+    ],
+    out: Annotated[Path, Argument(metavar="OUT.jsonl", help="Answers that are here already are not made again.")],
+    system: options.System = None,
+    raw: options.Raw = False,
+    context_length: options.ContextLength = None,
+    parallel: options.Parallel = 8,
+    quiet: options.Quiet = False,
+    *,
+    generating: options.Generating,
+    loading: options.Loading,
+) -> None:
+    """Answer every line of a JSON Lines file. After a kill, the same command goes on where it stopped."""
+    from qcandle.generation.batching import run_all
+
+    lines, defaults, failures = _lines(source), generating.options(), 0
+    origins: dict[Request, tuple[int, dict[str, Any]]] = {}
+
+    def record(number: int, label: dict[str, Any], fields: dict[str, Any]) -> None:
+        nonlocal failures
+        journal.add(number, label | fields)
+        failures += "error" in fields
+        progress("answer", len(journal.records), len(lines))
+
+    def requests() -> Iterator["Request"]:
+        for number in [number for number in lines if number not in journal.records]:
+            label: dict[str, Any] = {}
+            try:
+                entry = _entry(lines[number])
+                label = {key: entry[key] for key in ("id", "custom_id") if key in entry}
+                given: Any = defaults | {key: entry[key] for key in _PER_LINE if entry.get(key) is not None}
+                given["context"] = loaded.context(max_length=context_length)
+                request = loaded._request(_prompt(loaded, entry, system, raw), given)
+            except QcandleError as error:
+                record(number, label, {"error": str(error)})
+            else:
+                origins[request] = number, label
+                yield request
+
+    with console.Reporter(quiet=quiet) as progress:
+        loaded = loading.load(model, progress)
+        options.as_prompt(loaded, "?", system, raw)  # a bad flag is the run's error, not every line's
+        loaded._request([0], defaults | {"context": loaded.context(max_length=context_length)})
+        journal = Journal(out, lines)
+        earlier = len(journal.records)
+        progress("answer", earlier, len(lines))
+        for request, error in run_all(requests(), parallel):
+            done = request.answer.completion()
+            counts = {"prompt_tokens": len(done.prompt_tokens), "generated_tokens": len(done.tokens)}
+            fields = {"text": done.text, "finish_reason": done.finish_reason, **counts}
+            record(*origins.pop(request), {"error": str(error)} if error else fields)
+        journal.finish()
+    if failures or not quiet:
+        console.notice(f"{len(lines) - earlier - failures} answered, {failures} failed, {earlier} done before")

@@ -1,0 +1,139 @@
+"""The routes, and what is checked before a request reaches the model: its key, its size, and room in the queue."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from qcandle.errors import QcandleError
+from qcandle.model import Model
+from qcandle.server import schemas
+from qcandle.server.endpoints import Endpoints, Start, error_body
+from qcandle.server.engine import Engine, Job
+
+_KINDS = {
+    401: ("authentication_error", "invalid_api_key"),
+    429: ("rate_limit_error", "queue_full"),
+    503: ("server_error", None),
+}
+_BODY_SECONDS = 60
+
+
+class Limits(NamedTuple):
+    context_length: int
+    parallel: int
+    queue: int
+    body_bytes: int
+
+
+def _explain(_: Request, error: Exception) -> Response:
+    status, message = 400, str(error)
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, ValidationError):
+        first = error.errors()[0]
+        message = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
+    elif isinstance(error, MemoryError):
+        status, message = 503, "the server is out of memory"
+    code = "context_length_exceeded" if "but the context holds" in message else None
+    body = error_body(message, *_KINDS.get(status, ("invalid_request_error", code)))
+    return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else None)
+
+
+class _Door:
+    """Counts the requests that are inside. One leaves when its response ends or its client goes."""
+
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self._engine, self._limits = engine, limits
+        self.inside: set[asyncio.Task[None]] = set()
+
+    async def _body(self, request: Request) -> bytearray:
+        """A body that is too large is read and dropped, or its sender would see a reset and not the error."""
+        body, size = bytearray(), 0
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for chunk in request.stream():
+                    size += len(chunk)
+                    body += chunk if size <= self._limits.body_bytes else b""
+        except TimeoutError:
+            raise HTTPException(408, f"the request did not arrive within {_BODY_SECONDS} seconds") from None
+        if size > self._limits.body_bytes:
+            raise HTTPException(413, f"the request has {size} bytes, and the limit is {self._limits.body_bytes}")
+        return body
+
+    async def admit(
+        self, request: Request, kind: type[schemas.Body], handle: Callable[[Any, Start], Awaitable[Response]]
+    ) -> Response:
+        body, jobs = await self._body(request), list[Job]()
+        if len(self.inside) >= self._limits.parallel + self._limits.queue:
+            raise HTTPException(429, f"{len(self.inside)} requests are running or waiting, which is the limit")
+
+        async def watch() -> None:
+            await request.receive()  # the body is all read, so the next message is the end
+            for job in jobs:
+                job.is_cancelled = True
+
+        def start(new: Sequence[Job]) -> None:
+            for job in new:
+                job.is_cancelled = watcher.done()
+                jobs.append(self._engine.submit(job))
+
+        watcher = asyncio.create_task(watch())
+        self.inside.add(watcher)
+        watcher.add_done_callback(self.inside.discard)
+        return await handle(kind.model_validate_json(body), start)
+
+
+def create_app(model: Model, name: str, limits: Limits, api_key: str | None) -> FastAPI:
+    new_context = partial(model.context, max_length=limits.context_length)
+    model.generate([0], max_tokens=2, context=new_context())  # a model that cannot generate should fail at once
+    door, endpoints = _Door(Engine(new_context, limits.parallel), limits), Endpoints(model, name, new_context)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qcandle"}
+
+    async def authorize(request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if api_key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(token.encode("latin-1"), api_key.encode())
+        ):
+            raise HTTPException(401, "the API key is missing or wrong")
+
+    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    for kind in (HTTPException, ValidationError, QcandleError, MemoryError, ClientDisconnect):
+        app.add_exception_handler(kind, _explain)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok", "requests": len(door.inside)})
+
+    @v1.get("/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @v1.get("/models/{wanted:path}")
+    async def one_model(wanted: str) -> Response:
+        if wanted != name:
+            raise HTTPException(404, f"there is no model {wanted!r}; this server has {name!r}")
+        return JSONResponse(card)
+
+    @v1.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await door.admit(request, schemas.ChatBody, endpoints.chat)
+
+    @v1.post("/completions")
+    async def complete(request: Request) -> Response:
+        return await door.admit(request, schemas.CompletionBody, endpoints.complete)
+
+    @v1.post("/embeddings")
+    async def embed(request: Request) -> Response:
+        return await door.admit(request, schemas.EmbeddingBody, endpoints.embed)
+
+    app.include_router(v1)
+    return app

@@ -1,0 +1,121 @@
+"""The bodies of requests. Unknown fields are ignored, as clients expect."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from qcandle.errors import InputError
+
+MAX_CHOICES, MAX_EMBEDDINGS, MAX_ALTERNATIVES = 256, 2048, 20
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+_PASSED_ON = (
+    *("seed", "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+    *("stop", "logit_bias"),
+)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+    model: str | None = None
+
+
+class NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field(alias="schema", default_factory=dict)
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def definition(self) -> dict[str, Any] | None:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise InputError("response_format of type json_schema needs a json_schema")
+        usual = {"type": "object"} if self.type == "json_object" else None
+        return self.json_schema.definition if self.json_schema and self.type != "text" else usual
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Generation(Body):
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    stop: str | Annotated[list[str], Field(max_length=64)] | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
+
+    def options(self) -> dict[str, Any]:
+        schema = self.response_format.definition() if self.response_format else None
+        return {name: getattr(self, name) for name in _PASSED_ON} | {"json_schema": schema}
+
+
+Texts = str | list[str] | list[StrictInt] | list[list[StrictInt]]
+
+
+def each_text(texts: Texts, most: int) -> list[Any]:
+    listed: list[Any] = [texts] if isinstance(texts, str) or not texts or isinstance(texts[0], int) else texts
+    if len(listed) > most:
+        raise InputError(f"a request may hold {most} texts, and this one has {len(listed)}")
+    return listed
+
+
+class CompletionBody(Generation):
+    prompt: Texts
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+    suffix: Literal[""] | None = None
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates want a call's arguments as an object, and know no developer."""
+    message = {key: value for key, value in message.items() if value is not None}
+    try:
+        for call in message.get("tool_calls") or []:
+            if isinstance(call["function"]["arguments"], str):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+    except (TypeError, KeyError, ValueError, RecursionError):
+        raise InputError("each of tool_calls needs a function, with a name and JSON arguments") from None
+    return message | {"role": "system"} if message.get("role") == "developer" else message
+
+
+class ChatBody(Generation):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+
+    def conversation(self) -> list[dict[str, Any]]:
+        return [_for_template(message) for message in self.messages]
+
+
+class EmbeddingBody(Body):
+    input: Texts
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Field(ge=1)] | None = None
