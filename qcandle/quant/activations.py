@@ -63,7 +63,7 @@ def float_rows(plan: Plan, name: Any, tokens: int, columns: int) -> NDArray[np.f
 def put_group(out: Activations, group: Int, token: Int, values: Vec) -> None:
     """Inside a kernel: store 32 float32 values in the forms that are needed."""
     with when(out.needed[0] > 0):
-        peak = maximum(largest(abs(values)), 1e-30)
+        peak = maximum(1e-30, largest(abs(values).view(np.int32)).view(np.float32))  # as an integer, a NaN is largest
         codes = nearest_integer(values * (127.0 / peak))
         halves = [fold(half, Vec.__add__) for half in codes.split(16)]
         sums = concatenate([*halves, *[halves[0] + halves[1]] * 2])

@@ -92,6 +92,8 @@ class QTensor:
         if len(indices) == len(self._shape) and isinstance(indices[-1], slice) and indices[-1] == slice(None):
             indices = indices[:-1]
         try:
+            if any(one is Ellipsis for one in indices[:-1]):
+                raise IndexError("what follows ... would index the columns")
             chosen = blocks[(*indices, slice(None))]
         except IndexError as error:
             raise BadIndexError(f"only whole rows of {self!r} can be taken, or else dequantize it: {error}") from None

@@ -1,0 +1,94 @@
+"""A quantized matmul three ways, as TSV on standard output.
+
+material  dequantize to float32, then BLAS
+fused     QTensor.matmul_t, on the blocks as a file stores them
+resident  BLAS, on weights that were expanded beforehand
+
+Times are medians. The paths take turns, get the same threads, and are checked against each other first.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+
+COLUMNS = ("path", "k_dim", "ns_run", "ns_elt", "rows", "tokens", "type", "threads", "speedup_over_material", "cpu")
+ROUNDS, TURN_SECONDS = 5, 0.03
+SETTLE_SECONDS = 0.005  # after a turn, until that path's threads have stopped spinning
+
+
+def configure_blas(threads: int) -> None:
+    """BLAS reads these as NumPy is imported."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can hold it to an older kernel
+        os.environ.pop(name, None)
+    for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ[name] = str(threads)
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "22"  # its threads spin for 2**22 cycles, not into the next path's turn
+
+
+def turn(run: Callable[[], object]) -> list[int]:
+    time.sleep(SETTLE_SECONDS)
+    run()
+    times, deadline = [], time.perf_counter() + TURN_SECONDS
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter_ns()
+        run()
+        times.append(time.perf_counter_ns() - start)
+    return times
+
+
+def measure(type_name: str, rows: int, k_dim: int, tokens: int, threads: int) -> dict[str, float]:
+    import numpy as np
+    from random_weights import random_tensor
+
+    w = random_tensor(type_name, rows, k_dim)
+    x, expanded = np.random.default_rng(0).standard_normal((tokens, k_dim), np.float32), w.dequantize(threads=threads)
+    paths = {
+        "material": lambda: x @ w.dequantize(threads=threads).T,
+        "fused": lambda: w.matmul_t(x, threads=threads),
+        "resident": lambda: x @ expanded.T,
+    }
+    truth = paths["resident"]()
+    for name, run in paths.items():  # this also compiles
+        if not (error := np.linalg.norm(run() - truth) / np.linalg.norm(truth)) < 0.02:
+            sys.exit(f"error: {name} is off by {error:.2g} at k_dim {k_dim} and {tokens} tokens")
+    times: dict[str, list[int]] = {name: [] for name in paths}
+    for _ in range(ROUNDS):
+        for name, run in paths.items():
+            times[name] += turn(run)
+    return {name: median(series) for name, series in times.items()}
+
+
+def main() -> None:
+    from qcandle.cpu.cores import thread_count
+    from qcandle.errors import QcandleError
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--type", default="Q4_K", type=str.upper)
+    parser.add_argument("--rows", type=int, default=4096)
+    parser.add_argument("--k-dim", type=int, nargs="+", default=[256 << n for n in range(7)])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--threads", type=int)
+    options = parser.parse_args()
+    if min(options.rows, *options.k_dim, *options.tokens) < 1:
+        parser.error("the sizes must be positive")
+    try:
+        configure_blas(threads := thread_count(options.threads))
+        from qcandle.cpu.machine import describe
+
+        print(*COLUMNS, sep="\t")
+        for tokens in options.tokens:
+            for k_dim in options.k_dim:
+                times = measure(options.type, options.rows, k_dim, tokens, threads)
+                for path, ns in times.items():
+                    each, speedup = f"{ns / (options.rows * k_dim * tokens):.6f}", f"{times['material'] / ns:.2f}"
+                    cells = (path, k_dim, round(ns), each, options.rows, tokens, options.type, threads, speedup)
+                    print(*cells, describe(), sep="\t", flush=True)
+    except QcandleError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Random weights, for measuring speed. As a script: `random_weights.py SHAPE RECIPE OUT.gguf`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import qcandle
+from qcandle.convert.recipes import FILE_TYPES, choose_types
+from qcandle.quant.formats import WRITABLE, named
+from qcandle.quant.tensor import Deferred, row_bytes
+
+SHAPES: dict[str, tuple[str, dict[str, int]]] = {  # (architecture, sizes)
+    "llama-1b": (
+        "llama",
+        {"layers": 22, "width": 2048, "hidden": 5632, "heads": 32, "kv": 4, "size": 64, "vocabulary": 49152},
+    ),
+    "qwen3-0.6b": (
+        "qwen3",
+        {"layers": 28, "width": 1024, "hidden": 3072, "heads": 16, "kv": 8, "size": 128, "vocabulary": 151936},
+    ),
+    "gemma3-1b": (
+        "gemma3",
+        {"layers": 26, "width": 1152, "hidden": 6912, "heads": 4, "kv": 1, "size": 256, "vocabulary": 262144},
+    ),
+    # Eight of Qwen3-30B-A3B's 48 layers.
+    "qwen3-moe": (
+        "qwen3moe",
+        {"layers": 8, "width": 2048, "hidden": 768, "heads": 32, "kv": 4, "size": 128, "vocabulary": 151936},
+    ),
+}
+
+
+def random_tensor(type_name: str, *shape: int) -> qcandle.QTensor:
+    """Quantized normal weights, or for a type that has no quantizer, random codes under moderate scales."""
+    random, dtype, rows = np.random.default_rng(shape), named(type_name), int(np.prod(shape[:-1]))
+    if dtype in WRITABLE:
+        distinct = qcandle.quantize(
+            random.standard_normal((min(rows, 4099), shape[-1]), np.float32) * shape[-1] ** -0.5, dtype
+        )
+        return qcandle.QTensor(np.resize(distinct.data, (rows, distinct.data.shape[1])), dtype, shape)
+    blocks = random.integers(0, 256, (rows, row_bytes(dtype, shape[-1])), np.uint8).view(dtype.block)
+    if dtype == "IQ1_M":
+        blocks["scales"][..., 1, :] = blocks["scales"][..., 1, :] & 0x0FFFFFFF | 0x10000000
+    else:
+        field, value = {"MXFP4": ("e", 120), "NVFP4": ("d", 0x08080808)}.get(dtype.name, ("d", 1e-3))
+        blocks[field] = value
+    return qcandle.QTensor(blocks, dtype, shape)
+
+
+def _shapes(architecture: str, n: dict[str, int]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    width, queries, keys = n["width"], n["heads"] * n["size"], n["kv"] * n["size"]
+    yield from {"token_embd": (n["vocabulary"], width), "output_norm": (width,)}.items()
+    yield from {"output": (n["vocabulary"], width)}.items() if architecture in ("llama", "qwen3moe") else ()
+    layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_output": (width, queries)}
+    layer |= {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    layer |= {} if architecture == "llama" else {"attn_q_norm": (n["size"],), "attn_k_norm": (n["size"],)}
+    layer |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)} if architecture == "gemma3" else {}
+    ffn = {"ffn_gate": (n["hidden"], width), "ffn_up": (n["hidden"], width), "ffn_down": (width, n["hidden"])}
+    if architecture == "qwen3moe":
+        ffn = {f"{name}_exps": (128, *shape) for name, shape in ffn.items()} | {"ffn_gate_inp": (128, width)}
+    yield from ((f"blk.{index}.{name}", shape) for index in range(n["layers"]) for name, shape in (layer | ffn).items())
+
+
+def write_model(shape: str, recipe: str, path: str) -> None:
+    """`recipe` may also be a type without a quantizer, which then goes to every matrix of the layers."""
+    architecture, n = SHAPES[shape]
+    keys: dict[str, Any] = {
+        "block_count": n["layers"],
+        "embedding_length": n["width"],
+        "feed_forward_length": n["hidden"],
+    }
+    keys |= {"attention.head_count": n["heads"], "attention.head_count_kv": n["kv"], "vocab_size": n["vocabulary"]}
+    keys |= {"attention.key_length": n["size"], "attention.value_length": n["size"], "context_length": 8192}
+    keys |= {"attention.layer_norm_rms_epsilon": 1e-6} | (
+        {"attention.sliding_window": 512} if architecture == "gemma3" else {}
+    )
+    if architecture == "qwen3moe":
+        keys |= {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": n["hidden"]}
+    metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
+    metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
+
+    def deferred(dtype: Any, size: tuple[int, ...]) -> qcandle.QTensor:
+        return Deferred(named(dtype), size, lambda: random_tensor(dtype, *size))
+
+    tensors: dict[str, Any] = {f"{name}.weight": deferred("F32", size) for name, size in _shapes(architecture, n)}
+    types = choose_types(recipe if recipe in FILE_TYPES else "Q4_0", tensors, metadata)
+    for name, tensor in tensors.items():
+        dtype = (
+            recipe if recipe not in FILE_TYPES and name.startswith("blk") and name in types else types.get(name, "F32")
+        )
+        tensors[name] = deferred(dtype, tensor.shape) if len(tensor.shape) > 1 else np.ones(tensor.shape, np.float32)
+    qcandle.save(path, tensors, metadata)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 4 or sys.argv[1] not in SHAPES:
+        sys.exit(f"usage: random_weights.py {'|'.join(SHAPES)} RECIPE OUT.gguf")
+    write_model(*sys.argv[1:])

@@ -1,0 +1,159 @@
+import numpy as np
+import pytest
+from support import references, talker, tiny
+
+import qcandle
+from qcandle import QcandleError
+
+IDS = tiny.token_ids("llama")[:150]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("tiny") / "llama.gguf", *tiny.contents("llama"))
+
+
+def logits(source, **options):
+    return qcandle.load(source, **options).context().feed(IDS, all_logits=True)
+
+
+def test_states_and_logits_are_those_of_a_plain_numpy_llama(path, each_target):
+    states, expected = references.llama_states(*tiny.contents("llama"), IDS)
+    np.testing.assert_allclose(logits(path), expected, atol=0.01)
+    np.testing.assert_allclose(qcandle.load(path).context().hidden_states(IDS), states, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(1, 1, 128), (4, 4, 80), (7, 1, 64), (16, 1, 2), (2, 1, 256), (12, 3, 100)]
+)
+def test_any_arrangement_of_heads(tmp_path, heads, kv_heads, size):
+    sizes = {"head_count": heads, "head_count_kv": kv_heads, "key_length": size, "value_length": size}
+    contents = tiny.contents("llama", **{f"attention.{key}": value for key, value in sizes.items()})
+    context, expected = (
+        qcandle.load(tiny.write(tmp_path / "m", *contents)).context(),
+        references.llama_states(*contents, IDS)[1],
+    )
+    np.testing.assert_allclose(context.feed(IDS[:-1]), expected[-2], atol=0.01)
+    np.testing.assert_allclose(context.feed(IDS[-1:]), expected[-1], atol=0.01)
+
+
+def test_missing_keys_take_the_formats_defaults(tmp_path):
+    stated = {
+        "attention.head_count_kv": 6,
+        "attention.key_length": 8,
+        "attention.value_length": 8,
+        "rope.freq_base": 1e4,
+    }
+    path = tiny.write(tmp_path / "m", *tiny.contents("llama", **stated))
+    np.testing.assert_array_equal(logits(path, metadata=dict.fromkeys(f"llama.{key}" for key in stated)), logits(path))
+
+
+def test_tied_embeddings_are_held_once(path):
+    decoder = qcandle.load(path, tensors={"output.weight": None})._runner.decoder
+    assert decoder.output.blocks is decoder.embeddings.token_embd.blocks
+
+
+def test_the_cache_grows_with_use(path):
+    context = qcandle.load(path, metadata={"llama.context_length": 160_000}).context()
+    context.feed(IDS)
+    assert (context.max_length, len(context._cache._segments)) == (160_000, 2)
+
+
+def test_results_are_the_callers(model):
+    context = model.context()
+    first = context.feed([1])
+    kept = first.copy()
+    context.feed([2])[:] = 0
+    np.testing.assert_array_equal(first, kept)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "saying"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "'mamba' is not supported.*llama"),
+        ({"metadata": {"general.architecture": "clip"}}, "vision projector"),
+        ({"metadata": {"general.type": "adapter"}}, "LoRA adapter"),
+        ({"metadata": {"llama.block_count": None}}, "no llama.block_count"),
+        ({"metadata": {"llama.block_count": "two"}}, "whole number"),
+        ({"metadata": {"llama.block_count": 3}}, "no tensor 'blk.2"),
+        ({"metadata": {"llama.block_count": 1 << 31}}, "at most"),
+        ({"metadata": {"llama.attention.head_count_kv": 4}}, "cannot share"),
+        ({"metadata": {"llama.rope.dimension_count": 64}}, "at most 16"),
+        ({"metadata": {"llama.embedding_length": 64}}, "has the shape"),
+        ({"tensors": {"blk.0.surprise.weight": np.ones(3)}}, "no place.*surprise"),
+    ],
+)
+def test_a_model_that_cannot_run_says_why(path, overrides, saying):
+    with pytest.raises(QcandleError, match=saying):
+        qcandle.load(path, **overrides)
+
+
+@pytest.mark.parametrize(
+    ("ids", "saying"),
+    [
+        ([263], "263 is out of range"),
+        ([-1], "out of range"),
+        ([], "empty"),
+        ([1.0], "integers"),
+        ([1] * 699, "701 tokens.* 700"),
+    ],
+)
+def test_bad_ids_leave_the_context_as_it_was(model, ids, saying):
+    context = model.context()
+    context.feed([1, 2])
+    with pytest.raises(QcandleError, match=saying):
+        context.feed(ids)
+    assert (context.tokens, model.context_length) == ([1, 2], talker.CONTEXT_LENGTH)
+
+
+def test_overrides_give_the_logits_of_a_saved_file(path, tmp_path):
+    metadata, tensors = (
+        {"llama.rope.freq_base": 1234.567},
+        {"blk.1.attn_v.weight": np.random.default_rng(0).random((32, 48))},
+    )
+    with qcandle.open(path) as file:
+        qcandle.save(tmp_path / "m", {**file.tensors, **tensors}, {**file.metadata, **metadata})
+    np.testing.assert_array_equal(logits(path, metadata=metadata, tensors=tensors), logits(tmp_path / "m"))
+    assert np.abs(logits(path) - logits(tmp_path / "m")).max() > 0.1
+
+
+def write_adapter(path, tensors, rank, architecture):
+    """An update of every matrix, and what it amounts to at a scale of 1."""
+    random, factors, updates = np.random.default_rng(rank), {}, {}
+    for name, (rows, columns) in ((name, t.shape) for name, t in tensors.items() if t.ndim == 2):
+        a, b = (random.normal(0, 0.1, shape).astype(np.float32) for shape in ((rank, columns), (rows, rank)))
+        updates[name] = 6 / rank * b @ a
+        factors[f"{name}.lora_a"], factors[f"{name}.lora_b"] = (
+            (b, a.T.copy()) if name == "token_embd.weight" else (a, b)
+        )
+    keys = {
+        "general.architecture": architecture,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": 6.0,
+    }
+    return tiny.write(path, keys, factors), updates
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_adapters_act_as_their_merged_weights(name, tmp_path):
+    metadata, tensors = tiny.contents(name)
+    base = tiny.write(tmp_path / "base", metadata, tensors)
+    (first, one), (second, two) = (write_adapter(tmp_path / str(rank), tensors, rank, name) for rank in (4, 35))
+    adapted = logits(base, adapters={first: 0.5, second: -1})
+    np.testing.assert_allclose(
+        adapted, logits(base, tensors={key: tensors[key] + 0.5 * one[key] - two[key] for key in one}), atol=0.01
+    )
+    assert np.abs(adapted - logits(base)).max() > 0.5
+
+
+def test_a_mismatched_adapter_is_refused_by_name(path, tmp_path):
+    for tensors, architecture, saying in (
+        ({"blk.0.attn_q.weight": np.ones((96, 40))}, "llama", "does not fit 'blk.0.attn_q.weight'"),
+        ({"blk.7.attn_q.weight": np.ones((96, 48))}, "llama", "'blk.7.attn_q.weight'"),
+        ({"blk.0.attn_q.weight": np.ones((96, 48))}, "qwen2", "architecture 'qwen2'"),
+    ):
+        with pytest.raises(QcandleError, match=saying):
+            qcandle.load(path, adapters={write_adapter(tmp_path / "a", tensors, 2, architecture)[0]: 1.0})
+    with pytest.raises(QcandleError, match="not a plain LoRA"):
+        qcandle.load(path, adapters={path: 1.0})

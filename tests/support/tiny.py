@@ -1,0 +1,183 @@
+"""Tiny random models of every family, written with gguf-py. Weights are large, so that every feature shows."""
+
+import zlib
+
+import gguf
+import numpy as np
+
+WIDTH, HIDDEN, VOCABULARY, POSITIONS, LONG_POSITIONS = 48, 80, 64, 300, 2100
+
+_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 256}
+_SHARPENED = {**_YARN, "attention.temperature_scale": 0.5, "rope.scaling.yarn_log_multiplier": 0.7}
+_EXPERTS = {"expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
+_LONGROPE = {"rope.scaling.attn_factor": 1.2, "rope.dimension_count": 6}
+_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+_DELTA = {
+    "ssm.conv_kernel": 4,
+    "ssm.inner_size": 96,
+    "ssm.state_size": 16,
+    "ssm.time_step_rank": 6,
+    "ssm.group_count": 2,
+}
+
+# name: (architecture, its keys, what its tensors have). Heads are 6, key-value heads 2, and their ratio 3.
+VARIANTS = {
+    "llama": ("llama", {}, "wide_heads"),
+    "llama-biases-tied": ("llama", {}, "qkv_bias output_bias ffn_bias tied"),
+    "llama-rope-freqs-long": ("llama", {"rope.freq_base": 500.0}, "rope_freqs"),
+    "llama-linear-long": ("llama", {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}, ""),
+    "llama-old-linear-long": ("llama", {"rope.scale_linear": 2.0}, ""),
+    "llama-yarn-long": ("llama", _YARN, "wide_heads"),
+    "mixtral": ("llama", _EXPERTS, "experts"),
+    "mistral3-long": ("mistral3", _SHARPENED, "wide_heads"),
+    "smollm3": ("smollm3", {"block_count": 5}, "tied"),
+    "qwen2": ("qwen2", {}, "qkv_bias"),
+    "qwen3": ("qwen3", {}, "wide_heads qk_norm tied"),
+    "qwen3moe": ("qwen3moe", _EXPERTS, "wide_heads qk_norm experts"),
+    "qwen35": (
+        "qwen35",
+        {
+            **_DELTA,
+            "block_count": 4,
+            "full_attention_interval": 2,
+            "rope.dimension_count": 8,
+            "rope.dimension_sections": [2, 1, 1, 0],
+        },
+        "wide_heads qk_norm delta",
+    ),
+    "gemma2": ("gemma2", {**_CAPS, "attention.sliding_window": 20}, "wide_heads post_norms tied"),
+    "gemma3": (
+        "gemma3",
+        {"block_count": 6, "attention.sliding_window": 20, "rope.freq_base": 1e6, "rope.scaling.factor": 8.0},
+        "wide_heads qk_norm post_norms tied",
+    ),
+    "phi2": (
+        "phi2",
+        {"rope.dimension_count": 4},
+        "layer_norm parallel no_gate qkv_bias output_bias ffn_bias head_bias",
+    ),
+    "phi3": ("phi3", {**_LONGROPE, "rope.scaling.original_context_length": 4096}, "fused_qkv fused_gate longrope"),
+    "phi3-long": ("phi3", {**_LONGROPE, "rope.scaling.original_context_length": 256}, "fused_qkv fused_gate longrope"),
+    "glm4": ("glm4", {"rope.dimension_count": 8}, "wide_heads qkv_bias post_norms fused_gate"),
+    "lfm2": (
+        "lfm2",
+        {"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3},
+        "qk_norm convolution tied",
+    ),
+    "gpt2": (
+        "gpt2",
+        {"attention.head_count_kv": 6},
+        "layer_norm no_gate fused_qkv qkv_bias output_bias ffn_bias positions tied",
+    ),
+}
+
+
+def token_ids(name):
+    return (
+        np.random.RandomState(1).randint(0, VOCABULARY, LONG_POSITIONS if name.endswith("long") else POSITIONS).tolist()
+    )
+
+
+def kept_positions(name):
+    return np.linspace(0, len(token_ids(name)) - 1, 24).astype(int)
+
+
+def _mixer_shapes(layer, keys, has, width):
+    size, kv_heads = keys["attention.key_length"], np.resize(keys["attention.head_count_kv"], layer + 1)[layer]
+    if "convolution" in has and not kv_heads:
+        shapes = {"in_proj": (3 * width, width), "conv": (width, 3), "out_proj": (width, width)}
+        return {f"shortconv.{name}.weight": shape for name, shape in shapes.items()}
+    if "delta" in has and layer % 2 == 0:
+        matrices = {"attn_qkv": (160, width), "attn_gate": (96, width), "ssm_conv1d": (160, 4), "ssm_out": (width, 96)}
+        matrices |= {"ssm_alpha": (6, width), "ssm_beta": (6, width), "ssm_norm": (16,)}
+        return {f"{name}.weight": shape for name, shape in matrices.items()} | {"ssm_a": (6,), "ssm_dt.bias": (6,)}
+    queries = keys["attention.head_count"] * size
+    rows = {"attn_q": queries * (2 if "delta" in has else 1), "attn_k": kv_heads * size, "attn_v": kv_heads * size}
+    rows = {"attn_qkv": sum(rows.values())} if "fused_qkv" in has else rows
+    shapes = {f"{name}.weight": (count, width) for name, count in rows.items()} | {
+        "attn_output.weight": (width, queries)
+    }
+    shapes |= {f"{name}.bias": (count,) for name, count in rows.items() if "qkv_bias" in has}
+    shapes |= {"attn_output.bias": (width,)} if "output_bias" in has else {}
+    return shapes | {f"attn_{which}_norm.weight": (size,) for which in "qk" if "qk_norm" in has}
+
+
+def _feed_forward_shapes(has, width, hidden):
+    matrices = {"ffn_up": (hidden * (2 if "fused_gate" in has else 1), width), "ffn_down": (width, hidden)}
+    matrices |= {} if has & {"no_gate", "fused_gate"} else {"ffn_gate": (hidden, width)}
+    if "experts" in has:
+        return {f"{name}_exps.weight": (6, *shape) for name, shape in matrices.items()} | {
+            "ffn_gate_inp.weight": (6, width)
+        }
+    shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
+    return shapes | {f"{name}.bias": shape[:1] for name, shape in matrices.items() if "ffn_bias" in has}
+
+
+def _shapes(keys, has):
+    width, vocabulary = keys["embedding_length"], keys["vocab_size"]
+
+    def norm(name):
+        return {f"{name}.{part}": (width,) for part in ("weight", "bias")[: 1 + ("layer_norm" in has)]}
+
+    shapes = {"token_embd.weight": (vocabulary, width)} | norm(
+        "token_embd_norm" if "convolution" in has else "output_norm"
+    )
+    optional = {
+        "rope_freqs": {"rope_freqs.weight": (keys["attention.key_length"] // 2,)},
+        "longrope": {"rope_factors_long.weight": (3,), "rope_factors_short.weight": (3,)},
+        "positions": {"position_embd.weight": (keys["context_length"], width)},
+        "head_bias": {"output.bias": (vocabulary,)},
+    }
+    shapes |= {name: shape for feature in sorted(has) for name, shape in optional.get(feature, {}).items()}
+    shapes |= {} if "tied" in has else {"output.weight": (vocabulary, width)}
+    for layer in range(keys["block_count"]):
+        own = norm("attn_norm") | _mixer_shapes(layer, keys, has, width)
+        own |= _feed_forward_shapes(has, width, keys["feed_forward_length"])
+        own |= {} if "parallel" in has else norm("post_attention_norm" if "delta" in has else "ffn_norm")
+        own |= norm("post_attention_norm") | norm("post_ffw_norm") if "post_norms" in has else {}
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    return shapes
+
+
+def _random(name, shape):
+    random = np.random.RandomState(zlib.crc32(name.encode()))  # this generator's streams are frozen
+    if name.startswith("rope"):
+        return random.uniform(1, 6, shape)
+    if name.endswith("ssm_a"):
+        return -random.uniform(0.05, 1, shape)
+    if len(shape) == 1:
+        return random.uniform(0.5, 1.5, shape) if name.endswith("weight") else random.normal(0, 0.4, shape)
+    return random.normal(0, 0.25 if "embd" in name else 1.2 * shape[-1] ** -0.5, shape)
+
+
+def contents(name, **changes):
+    """(metadata, tensors). `changes` are to the architecture's keys."""
+    architecture, own_keys, has = VARIANTS[name]
+    has = set(has.split())
+    keys = {"block_count": 2, "embedding_length": WIDTH, "feed_forward_length": HIDDEN, "context_length": 4096}
+    keys |= {"attention.head_count": 6, "attention.head_count_kv": 2, "vocab_size": VOCABULARY}
+    keys |= {"attention.layer_norm_epsilon" if "layer_norm" in has else "attention.layer_norm_rms_epsilon": 1e-5}
+    keys |= own_keys | changes
+    size = 16 if "wide_heads" in has else keys["embedding_length"] // keys["attention.head_count"]
+    keys = {"attention.key_length": size, "attention.value_length": size} | keys
+    tensors = {name: _random(name, shape).astype(np.float32) for name, shape in _shapes(keys, has).items()}
+    metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
+    return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}, tensors
+
+
+def write(path, metadata, tensors, matrices="F32"):
+    """Matrices whose rows are whole blocks get the type `matrices`."""
+    writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"))
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, array in tensors.items():
+        is_matrix = array.ndim > 1 and array.shape[-1] % 32 == 0
+        kind = gguf.GGMLQuantizationType[matrices if is_matrix else "F32"]
+        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

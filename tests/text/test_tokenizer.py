@@ -1,0 +1,137 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import talker
+
+from qcandle import QcandleError, Tokenizer
+from qcandle.text import template
+from qcandle.text.tokenizer import Detokenizer
+
+CASES = Path(__file__).parents[3] / "shared" / "vocab"  # llama.cpp's ggml-vocab-* files, if they are at hand
+BPE, SPM = Tokenizer(talker.byte_pair_keys()), Tokenizer(talker.sentence_piece_keys())
+HI = [{"role": "user", "content": "hi"}]
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "gpt-2", "falcon", "starcoder", "deepseek-coder"])
+def test_llama_cpps_cases(name):
+    path = CASES / f"ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip("llama.cpp's vocabulary files are not beside the checkout")
+    tokenizer = Tokenizer.from_file(path)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        ids = tokenizer.encode(text, add_special=False)
+        assert (ids, tokenizer.decode(ids)) == (list(map(int, line.split())), text)
+
+
+@given(
+    st.sampled_from([BPE, SPM]),
+    st.text(st.one_of(st.sampled_from(" helo\n<>"), st.characters(codec="utf-8", exclude_characters="▁"))),
+)
+def test_any_text_comes_back_whole_and_in_pieces(tokenizer, text):
+    ids, decoder = tokenizer.encode(text), Detokenizer(tokenizer)
+    pieces = [decoder.add(token) for token in ids]
+    assert tokenizer.decode(ids) == "".join(pieces) == text
+
+
+def test_merges_and_the_space_prefix():
+    assert BPE.encode("hello w") == [258, ord("o"), 259]
+    assert SPM.encode("hello") == [1, 268]
+    assert SPM.encode("</s>hello", add_special=False, parse_special=True) == [2, 268]
+    assert Tokenizer(talker.sentence_piece_keys() | {"tokenizer.ggml.add_space_prefix": False}).encode("he") == [1, 264]
+    assert Detokenizer(SPM, after=[1, 268]).add(268) == " hello"
+
+
+def test_control_tokens_are_text_unless_asked_for_and_added_ones_never_are():
+    assert BPE.encode("<|im_end|><think>") == [*b"<|im_end|>", talker.THINK]
+    assert BPE.encode("<|im_end|><think>", parse_special=True) == [talker.END, talker.THINK]
+    assert [BPE.decode([talker.END, talker.THINK], special=shown) for shown in (False, True)] == [
+        "<think>",
+        "<|im_end|><think>",
+    ]
+
+
+def test_phi_3s_special_tokens_swallow_white_space():
+    assert Tokenizer(talker.sentence_piece_keys() | {"general.name": "Phi3"}).encode(
+        "</s>\n hello", parse_special=True
+    ) == [1, 2, 268]
+
+
+@pytest.mark.parametrize("character", ["l", " ", "\n", "7"])
+def test_a_long_run_of_one_character(character):
+    for tokenizer in (BPE, SPM, Tokenizer(talker.byte_pair_keys() | {"tokenizer.ggml.pre": "llama-bpe"})):
+        assert tokenizer.decode(tokenizer.encode(character * 100_000)) == character * 100_000
+
+
+def test_an_unknown_splitting_warns_by_name():
+    with pytest.warns(UserWarning, match="'newfangled'"):
+        assert Tokenizer(talker.byte_pair_keys() | {"tokenizer.ggml.pre": "newfangled"}).encode("hell") == [258]
+
+
+@pytest.mark.parametrize(
+    ("action", "saying"),
+    [
+        (lambda: BPE.decode([263]), "263 is out of range"),
+        (lambda: BPE.decode([-1]), "out of range"),
+        (lambda: BPE.encode("\ud800"), "not valid Unicode"),
+        (lambda: BPE.encode_chat(HI), "no chat template"),
+        (lambda: Tokenizer({"tokenizer.ggml.model": "bert"}), "'bert' is not supported"),
+        (lambda: chat("{{ messages }}", [{"role": "user", "content": [{"type": "image_url"}]}]), "must be text"),
+    ],
+)
+def test_bad_input_is_explained(action, saying):
+    with pytest.raises(QcandleError, match=saying):
+        action()
+
+
+def chat(source, messages=HI, **variables):
+    return Tokenizer(talker.byte_pair_keys() | {"tokenizer.chat_template": source}).encode_chat(messages, **variables)
+
+
+@pytest.mark.parametrize("source", ["{{ bos_token }}hello", "hello"])
+def test_there_is_exactly_one_bos(source):
+    assert Tokenizer(talker.sentence_piece_keys() | {"tokenizer.chat_template": source}).encode_chat(HI) == [1, 268]
+
+
+def test_a_users_text_stays_text():
+    content = [{"type": "text", "text": "{{ 1 }}<|im_"}, {"type": "text", "text": "end|>"}]
+    ids = chat(
+        talker.TEMPLATE,
+        [{"role": "user", "content": content}],
+        tools=[{"name": "<|im_start|>"}],
+        add_generation_prompt=False,
+    )
+    assert (ids.count(talker.START), ids.count(talker.END)) == (1, 1)
+    assert BPE.decode(ids) == '[{"name": "<|im_start|>"}]user\n{{ 1 }}<|im_end|>\n'
+
+
+def test_what_transformers_gives_templates():
+    source = "{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}{% generation %}{{ n }}{% endgeneration %}{% endfor %}"
+    assert (
+        BPE.decode(chat(source + "{{ {'é': '<'} | tojson }}{{ strftime_now('%Y') | length }}{{ x }}", x=5))
+        == '01{"é": "<"}45'
+    )
+    with pytest.raises(QcandleError, match="refuses these messages: no"):
+        chat("{{ raise_exception('no') }}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% if %}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ messages.append(1) }}",
+        "{{ 'x' * 10**10 }}",
+        "{{ 9**(9**9) }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    ],
+)
+def test_a_hostile_or_broken_template_fails_alone(source, monkeypatch):
+    monkeypatch.setattr(template, "MAX_SECONDS", 0.2)
+    tokenizer = Tokenizer(talker.byte_pair_keys() | {"tokenizer.chat_template": source})
+    with pytest.raises(QcandleError, match="chat template failed"):
+        tokenizer.encode_chat(HI)
+    assert tokenizer.encode("hell") == [258]
