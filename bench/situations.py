@@ -198,19 +198,22 @@ def batching(path: Path) -> Figures:
 
 
 def speculation(path: Path) -> Figures:
-    """An answer that copies is one that the model makes by itself; its prompt is read beforehand."""
+    """The prompt is read beforehand. Random weights do not copy by themselves, so one case makes them."""
     model, figures = qcandle.load(path), {}
-    cases = {
-        "copying": (f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:30]}", 0),
-        "not copying": ("Once upon a time, in a land", 0.8),
+    copy, passage = f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:22]}", model.tokenizer.encode(PASSAGE)
+
+    def force_a_copy(ids: list[int], logits: Any) -> Any:
+        logits[ids[-len(passage)]] += 1000
+        return logits
+
+    cases: dict[str, tuple[Any, dict[str, Any]]] = {
+        "copying of its own accord": (copy, {"temperature": 0}),
+        "made to copy": (passage, {"logits_processor": force_a_copy}),
+        "not copying": ("Once upon a time, in a land", {}),
     }
-    for name, (prompt, temperature) in cases.items():
-        generate = partial(
-            timed, model.generate, prompt, max_tokens=64, temperature=temperature, seed=0, context=model.context()
-        )
-        figures[f"rate with speculation / without, {name}"] = ratio(
-            generate(speculate=False), generate(speculate=True), 11
-        )
+    for name, (prompt, options) in cases.items():
+        generate = partial(timed, model.generate, prompt, max_tokens=64, seed=0, context=model.context(), **options)
+        figures[f"rate with speculation / without, {name}"] = ratio(generate(speculate=False), generate(speculate=True))
     return figures
 
 

@@ -28,9 +28,11 @@ class Mortal(Generate):
         return super().__call__(batch)
 
 ray.init(num_cpus=3, include_dashboard=False, object_store_memory=200_000_000)
-rows = ray.data.from_items([{"prompt": "x" * 800}] + [{"prompt": f"number {n}"} for n in range(40)], override_num_blocks=8)
+prompts = ["x" * 800, *(f"number {n}" for n in range(40))]
+rows = ray.data.from_items([{"prompt": prompt} for prompt in prompts], override_num_blocks=8)
 options = {"model": path, "max_tokens": 8, "seed": 1}
-answers = rows.map_batches(Mortal, fn_constructor_kwargs=options, compute=ray.data.ActorPoolStrategy(size=2), num_cpus=1, batch_size=5)
+pool = ray.data.ActorPoolStrategy(size=2)
+answers = rows.map_batches(Mortal, fn_constructor_kwargs=options, compute=pool, num_cpus=1, batch_size=5)
 (notes / "rows").write_text(json.dumps(answers.take_all()))
 """
 

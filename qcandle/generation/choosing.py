@@ -13,7 +13,7 @@ from qcandle.text.tokenizer import Tokenizer, checked_ids
 
 class Chooser:
     def __init__(self, tokenizer: Tokenizer, defaults: Sampling, options: Options, vocabulary_size: int) -> None:
-        self._sampler, self._own_sampler = Sampler(defaults.changed(options)), options.get("sampler")
+        self._sampler, self._own_sampler = Sampler(defaults.changed(options), vocabulary_size), options.get("sampler")
         self._processor, bias = options.get("logits_processor"), options.get("logit_bias") or {}
         if not isinstance(bias, Mapping) or not all(isinstance(b, Real) and b < np.inf for b in bias.values()):
             raise InputError("logit_bias maps token ids to numbers, or to -inf to ban a token")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from math import inf, isfinite
+from math import inf
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.errors import FormatError, InputError
-from qcandle.nn.selection import Largest
+from qcandle.nn.selection import RANDOM_BITS, Selector
 
-_FEW_CANDIDATES = 256
 _FILE_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
 _RULES = {  # (kind, least, greatest, in words)
-    "temperature": (Real, 0, inf, "a number of 0 or more"),
+    "temperature": (Real, 0, 1e30, "a number of 0 or more"),
     "top_k": (Integral, -1, inf, "a whole number, or 0 for no limit"),
     "top_p": (Real, 0, 1, "from 0 to 1"),
     "min_p": (Real, 0, 1, "from 0 to 1"),
@@ -63,26 +62,17 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: Sampling, vocabulary_size: int) -> None:
         self._settings = settings
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
-        self._count = 1 if settings.temperature == 0 else int(settings.top_k)
-        self._largest = Largest(self._count) if 0 < self._count <= _FEW_CANDIDATES else None
+        top_k = 1 if settings.temperature == 0 else settings.top_k if settings.top_k > 0 else vocabulary_size
+        self._select = Selector(min(int(top_k), vocabulary_size), settings.top_p, settings.min_p, settings.temperature)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
-        settings = self._settings
-        ids, best = self._candidates(logits)
-        if not isfinite(best[0]):
+        token = self._select(logits, self._random.getrandbits(RANDOM_BITS))
+        if token < 0:
             raise FormatError("no token has a finite logit: all are banned, or the model's weights are damaged")
-        if self._count == 1:
-            return int(ids[0])
-        below_best = best.astype(np.float64) - best[0]
-        odds = np.exp(below_best)
-        running = odds.cumsum()
-        within_top_p = int(running.searchsorted(settings.top_p * running[-1])) + 1
-        kept = min(within_top_p, np.count_nonzero(odds >= settings.min_p))
-        running = np.exp(below_best[:kept] / max(settings.temperature, 1e-30)).cumsum()
-        return int(ids[running.searchsorted(self._random.random() * running[-1])])
+        return token
 
     def penalize(self, logits: NDArray[np.float32], history: Sequence[int], generated: Sequence[int]) -> None:
         penalty, last_n = self._settings.repeat_penalty, self._settings.repeat_last_n
@@ -93,9 +83,3 @@ class Sampler:
         if self._settings.presence_penalty or self._settings.frequency_penalty:
             tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
             logits[tokens] -= self._settings.presence_penalty + self._settings.frequency_penalty * counts
-
-    def _candidates(self, logits: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        if self._largest:
-            return self._largest(logits)
-        ids = np.argsort(-logits)[: self._count if self._count > 0 else None]
-        return ids, logits[ids]

@@ -11,6 +11,8 @@ class StopFilter:
         self.has_stopped = False
 
     def add(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self._held, self.has_stopped = "", True

@@ -77,6 +77,8 @@ def _totals(linear: _Linear, band: Vec, run: Any) -> Callable[[Vec], Vec]:
     """Multiply into scratch, and return how to read the band of one of the run's tokens."""
     totals, first, count = local(np.float32, LONGEST_RUN + _WHOLE_TILES, BAND), run.first[()], run.count[()]
     stacked = run.expert[()] * ((linear.rows + BAND - 1) // BAND) + band
+    for rank in loop(linear.b.shape[1]) if linear.b is not None else ():
+        linear.b[band, rank].prefetch(size=4 * BAND)
     if linear.multiply_one:
         with when(count.equals(1)):
             linear.multiply_one(stacked, first, count, totals.address)

@@ -13,7 +13,7 @@ from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
 # Tokens spell a visible Latin-1 byte as itself, and the other bytes as the characters from 256 on.
 _VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
-_BYTE_OF = {chr(b): bytes([b]) for b in _VISIBLE} | {chr(256 + i): bytes([b]) for i, b in enumerate(_HIDDEN)}
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_HIDDEN)}
 
 
 class BytePairs:
@@ -49,4 +49,7 @@ class BytePairs:
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]
-        return b"".join(_BYTE_OF.get(character) or character.encode("utf-8", "surrogateescape") for character in text)
+        try:
+            return text.translate(_TO_LATIN_1).encode("latin-1")
+        except UnicodeEncodeError:  # an added token that is spelled as plain text
+            return text.encode("utf-8", "surrogateescape")

@@ -18,6 +18,7 @@ from qcandle.text.messages import Disguise, Message, plain
 from qcandle.text.sentence_piece import SentencePiece
 from qcandle.text.vocabulary import PREFIX, TokenType
 
+_NOT_SPELLED = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED})
 _SCHEMES: dict[str, type[SentencePiece | BytePairs]] = {"llama": SentencePiece, "gpt2": BytePairs}
 
 
@@ -130,12 +131,11 @@ class Tokenizer:
 
     def _piece(self, token: int, special: bool) -> bytes:
         vocabulary = self._vocabulary
-        if token >= len(self) or vocabulary.types[token] == TokenType.UNUSED:  # rows that pad the embeddings
-            return b""
-        if vocabulary.is_control(token) or vocabulary.types[token] == TokenType.USER_DEFINED:
-            shown = special or not vocabulary.is_control(token)
-            return vocabulary.tokens[token].encode("utf-8", "surrogateescape") if shown else b""
-        return self._scheme.piece(token)
+        kind = vocabulary.types[token] if token < len(vocabulary.tokens) else TokenType.UNUSED  # a row of padding
+        if kind not in _NOT_SPELLED:
+            return self._scheme.piece(token)
+        is_shown = kind == TokenType.USER_DEFINED or (special and kind != TokenType.UNUSED)
+        return vocabulary.tokens[token].encode("utf-8", "surrogateescape") if is_shown else b""
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """`special` shows control tokens. Bytes that form no character become U+FFFD."""

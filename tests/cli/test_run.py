@@ -5,14 +5,22 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from support import talker
+from support import talker, tiny
 from support.processes import QCANDLE, fails, run
 
 from qcandle.cli.console import harmless
 
 SEEDED = ("-n", 12, "--seed", 4)
-FOR_EVER = ("--set", "llama.context_length=900000", "--json-schema", '{"type": "string", "pattern": "^(a{900}){900}$"}')
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """A model that says "a" for ever."""
+    metadata, tensors = talker.contents()
+    tensors["output.bias"] = np.float32(np.arange(263) == ord("a")) * 100
+    return tiny.write(tmp_path / "endless.gguf", metadata | {"llama.context_length": 900_000}, tensors)
 
 
 def answer(model, text, system=None, **options):
@@ -89,11 +97,11 @@ def test_a_console_that_is_not_utf8(talker_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize("is_interrupted", [True, False])
-def test_ctrl_c_and_a_closed_pipe_end_quietly(talker_path, is_interrupted):
+def test_ctrl_c_and_a_closed_pipe_end_quietly(endless, is_interrupted):
     with subprocess.Popen(
-        [*QCANDLE, "run", talker_path, "-p", "x", "-q", *FOR_EVER], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        [*QCANDLE, "run", endless, "-p", "x", "-q"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
-        assert process.stdout.read(3) == b'"aa'
+        assert process.stdout.read(3) == b"aaa"
         process.send_signal(signal.SIGINT) if is_interrupted else process.stdout.close()
         assert (process.wait(60), process.stderr.read().strip()) == (130 if is_interrupted else 1, b"")
 
@@ -113,7 +121,7 @@ def test_chat_remembers_and_forgets(talker_path, model):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a terminal")
-def test_ctrl_c_in_a_chat_stops_only_the_answer(talker_path):
+def test_ctrl_c_in_a_chat_stops_only_the_answer(endless):
     ours, theirs = os.openpty()
 
     def wait_for(text):
@@ -122,9 +130,7 @@ def test_ctrl_c_in_a_chat_stops_only_the_answer(talker_path):
             assert select.select([ours], [], [], 120)[0], seen
             seen += os.read(ours, 4096)
 
-    with subprocess.Popen(
-        [*QCANDLE, "chat", talker_path, *FOR_EVER], stdin=theirs, stdout=theirs, stderr=theirs
-    ) as process:
+    with subprocess.Popen([*QCANDLE, "chat", endless], stdin=theirs, stdout=theirs, stderr=theirs) as process:
         try:
             for keys in (b"hello\n", b"\x1b[A\n"):  # the second is the first again, from the history
                 wait_for(b"> ")

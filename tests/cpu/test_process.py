@@ -49,7 +49,8 @@ def test_first_runs_at_once(tmp_path):
 
 
 def test_a_generic_cpu_runs_a_model(talker_path):
-    script = "import qcandle, sys; from qcandle.cpu import target; print(target.current().name, *qcandle.load(sys.argv[1]).context().feed([1, 2, 3])[:4])"
+    script = "import qcandle, sys; from qcandle.cpu import target\n"
+    script += "print(target.current().name, *qcandle.load(sys.argv[1]).context().feed([1, 2, 3])[:4])"
     generic = run_python(
         "-c", script, talker_path, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "QCANDLE_TARGET": ""}
     ).stdout.split()
@@ -65,7 +66,8 @@ def test_a_target_that_the_cpu_lacks_is_refused(talker_path):
 
 
 def test_opening_a_file_loads_no_compiler(talker_path):
-    script = "import qcandle, sys; qcandle.open(sys.argv[1]).tensors['output.weight'].shape; print({'llvmlite', 'numba'} & set(sys.modules))"
+    script = "import qcandle, sys; qcandle.open(sys.argv[1]).tensors['output.weight'].shape\n"
+    script += "print({'llvmlite', 'numba'} & set(sys.modules))"
     assert run_python("-c", script, talker_path).stdout == "set()\n"
 
 

@@ -16,7 +16,7 @@ from qcandle import QcandleError
 from qcandle.generation.sampling import Sampler, Sampling
 from qcandle.generation.stopping import StopFilter
 from qcandle.models.runner import Runner
-from qcandle.nn.selection import Largest
+from qcandle.nn.selection import Selector
 
 ENDLESS = {"logit_bias": {talker.END: -np.inf}}
 ASCII = {"logit_bias": dict.fromkeys([*range(33), *range(127, 263)], -np.inf)}
@@ -135,7 +135,7 @@ def test_seeds(model):
     ],
 )
 def test_samples_follow_their_distribution(settings, odds):
-    sampler = Sampler(Sampling(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | settings))
+    sampler = Sampler(Sampling(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0} | settings), 5)
     counts = Counter(sampler(np.log(np.float32([8, 4, 2, 1, 1]))) for _ in range(4000))
     np.testing.assert_allclose([counts[token] / 4000 for token in range(5)], np.divide(odds, sum(odds)), atol=0.025)
     assert set(counts) == set(np.flatnonzero(odds))
@@ -143,7 +143,7 @@ def test_samples_follow_their_distribution(settings, odds):
 
 def test_penalties_and_the_files_defaults():
     logits = np.float32([2, -2, 2, 2])
-    Sampler(Sampling(repeat_penalty=2, repeat_last_n=3, frequency_penalty=0.25, presence_penalty=1)).penalize(
+    Sampler(Sampling(repeat_penalty=2, repeat_last_n=3, frequency_penalty=0.25, presence_penalty=1), 4).penalize(
         logits, [2, 1, 0, 0], [0, 0]
     )
     assert logits.tolist() == [-0.5, -4, 2, 2]
@@ -152,10 +152,12 @@ def test_penalties_and_the_files_defaults():
     )
 
 
-@given(st.lists(st.integers(-9, 9), min_size=1, max_size=200), st.integers(1, 50))
-def test_the_largest_logits_are_a_stable_sort(values, count):
-    logits = np.float32(values)
-    assert Largest(count)(logits)[0][: len(values)].tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+@given(st.integers(1, 3000), st.integers(1, 200), st.sampled_from([3, 10**6]))
+def test_the_candidates_are_the_largest_logits(size, count, levels):
+    logits, count = np.random.default_rng(size).integers(0, levels, size).astype("f4") / levels, min(count, size)
+    select = Selector(count, top_p=1, min_p=0, temperature=1e9)
+    drawn = [select(logits, int((rank + 0.5) / count * 2**53)) for rank in range(count)]
+    assert (len(set(drawn)), logits[drawn].tolist()) == (count, sorted(logits.tolist(), reverse=True)[:count])
 
 
 def test_logprobs_bias_and_a_processor(model):

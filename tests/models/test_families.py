@@ -2,6 +2,7 @@
 
 from dataclasses import MISSING, fields, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,7 @@ def test_logits_are_bit_identical_however_they_are_made(name, quantized_path_of)
     assert np.isfinite(whole).all()
 
     context, cuts = qcandle.load(path, threads=3).context(), [0, 1, 4, 11, 126, 127, 130, 131, 256, 257, 300]
-    chunked = [context.feed(ids[start:end], all_logits=True) for start, end in zip(cuts, cuts[1:], strict=False)]
+    chunked = [context.feed(ids[start:end], all_logits=True) for start, end in pairwise(cuts)]
     np.testing.assert_array_equal(np.concatenate(chunked), whole)
     np.testing.assert_array_equal(qcandle.load(path, threads=2, mmap=True).context().feed(ids), whole[-1])
 

@@ -59,7 +59,7 @@ def test_products_agree_with_float64_and_with_each_other(name, each_target):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_interleaved_weights_give_the_same_bits(name):
-    w, weights = tensor(name, 45, 512)
+    w, _ = tensor(name, 45, 512)
     x = np.random.default_rng(2).standard_normal((1, 512), np.float32)
     matrix, plan, out, rows = (
         w._matrix().interleaved(Arena(), 2),

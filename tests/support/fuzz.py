@@ -1,4 +1,4 @@
-"""Open mutated files under caps on memory and time: `python tests/support/fuzz.py COUNT`."""
+"""Open mutated files under caps on memory and time: `python -m support.fuzz COUNT`, in tests/."""
 
 import random
 import resource
@@ -8,7 +8,6 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
 import qcandle
 from support import raw_files
 

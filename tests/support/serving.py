@@ -29,9 +29,8 @@ class Server(NamedTuple):
     def begin(self, body):
         """Send a request, and return the open socket without reading from it."""
         connection, data = socket.create_connection(("127.0.0.1", self.port), timeout=120), json.dumps(body)
-        connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-        )
+        headers = f"Host: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{data}".encode())
         return connection
 
     def wait_until_busy_with(self, count):

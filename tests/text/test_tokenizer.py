@@ -108,7 +108,8 @@ def test_a_users_text_stays_text():
 
 
 def test_what_transformers_gives_templates():
-    source = "{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}{% generation %}{{ n }}{% endgeneration %}{% endfor %}"
+    source = "{% for n in range(9) %}{% if n == 2 %}{% break %}{% endif %}"
+    source += "{% generation %}{{ n }}{% endgeneration %}{% endfor %}"
     assert (
         BPE.decode(chat(source + "{{ {'é': '<'} | tojson }}{{ strftime_now('%Y') | length }}{{ x }}", x=5))
         == '01{"é": "<"}45'
