@@ -129,11 +129,9 @@ class Model:
                 return (whole, first) if first else ([tokenizer._anchor(), *whole], 1)
         else:
             opening = self._encode(prompt, {})
-        rest = (
-            tokenizer._scheme.encode(continuation, may_add_space=False)
-            if isinstance(continuation, str)
-            else continuation
-        )
+        rest = continuation
+        if isinstance(continuation, str):
+            rest = tokenizer._encode(continuation, tokenizer._added, continues=True)
         opening = opening or [tokenizer._anchor()]
         return [*opening, *_listed(rest, "a continuation is a str or a list of ids")], len(opening)
 

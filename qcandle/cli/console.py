@@ -50,11 +50,11 @@ def size(count: float) -> str:
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB')[unit]}"
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, *, newline: str | None = None) -> str:
     """A UTF-8 file, or standard input for "-"."""
     is_input = str(path) == "-"
     try:
-        with open(0 if is_input else path, encoding="utf-8-sig", closefd=not is_input) as file:
+        with open(0 if is_input else path, encoding="utf-8-sig", newline=newline, closefd=not is_input) as file:
             return file.read()
     except OSError as error:
         raise access_error("read", path, error) from None

@@ -20,6 +20,8 @@ class Journal:
         """`inputs` are by line number. Records of other inputs are never overwritten."""
         self._path, self._inputs = path, inputs
         self.records: dict[int, bytes] = {}
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file, so a run could not go on from it")
         try:
             *whole, torn = (path.read_bytes() if path.exists() else b"").split(b"\n")
             if not all(map(self._restore, whole)) or not (torn.startswith(_OPENING) or _OPENING.startswith(torn)):

@@ -24,7 +24,7 @@ def perplexity(
     """Measure how well a model predicts a text, by llama.cpp's method."""
     from qcandle.generation.perplexity import perplexity as measure
 
-    words = console.read_text(text).removesuffix("\n")
+    words = console.read_text(text, newline="").removesuffix("\n")
     with console.Reporter(quiet=quiet) as progress:
         models = [loading.load(model, progress)]
         if against is not None:  # as it is: --set and --lora are for the model under test

@@ -45,6 +45,7 @@ def serve(
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
         )
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each response waits for an acknowledgement
     except OSError as error:
         raise access_error("listen on", f"{host}:{port}", error) from None
     with console.Reporter(quiet=quiet) as progress:

@@ -23,7 +23,7 @@ def tokenize(
     with console.Reporter() as progress:
         tokenizer = qcandle.Tokenizer(open_source(model, progress).metadata)
     text = next((given for given in (text, prompt) if given is not None), None)
-    text = console.read_text("-") if text is None else text
+    text = console.read_text("-", newline="") if text is None else text
     if chat:
         ids = tokenizer.encode_chat([{"role": "user", "content": text}])
     else:

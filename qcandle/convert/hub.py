@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from qcandle.convert.hyperparameters import architecture_of
+from qcandle.convert.recipes import recipe_named
 from qcandle.errors import AccessError, InputError, MissingError, QcandleError
 from qcandle.files.shards import SHARD_NAME, shard_names
 from qcandle.progress import Progress
@@ -58,7 +60,7 @@ def _models(files: Collection[str]) -> dict[str, list[str]]:
 
 
 def choose(files: Collection[str], selector: str | None, owner: object) -> list[str]:
-    """The files of one GGUF model, or else those that conversion needs."""
+    """The files of one GGUF model, or those that conversion needs. Without a selector, the originals come first."""
     models, has_safetensors = _models(files), _is_conversion(files)
     if selector and selector in files:
         return next((parts for parts in models.values() if selector in parts), [selector])
@@ -67,10 +69,11 @@ def choose(files: Collection[str], selector: str | None, owner: object) -> list[
     if not matching and selector:  # such as Q4_K for Q4_K_M
         matching = [first for first in models if re.search(rf"(^|[-._/]){re.escape(selector)}_", first, re.IGNORECASE)]
     matching = matching or ([] if selector else list(models))
+    if has_safetensors and not (selector and (matching or selector.endswith(".gguf"))):
+        recipe_named(selector or "Q8_0")  # a mistyped tag should not cost a download
+        return sorted(file for file in files if is_converted(file))
     if len(matching) == 1:
         return models[matching[0]]
-    if has_safetensors and not (selector and (matching or selector.endswith(".gguf"))):
-        return sorted(file for file in files if is_converted(file))
     if matching:
         raise InputError(f"{owner} has several such files; name one of them: {', '.join(matching)}")
     offer = f"; it has {', '.join(models)}" if models else ""
@@ -167,6 +170,9 @@ def fetch(name: HubName, progress: Progress) -> Path:
     for file in files:
         with _explained(name):
             path = Path(hf_hub_download(name.repository, file, revision=name.revision, tqdm_class=_bar(progress)))
+        if file == "config.json":  # it comes first, so an unsupported model costs no download either
+            with suppress(json.JSONDecodeError):
+                architecture_of(json.loads(path.read_bytes()))
         snapshot = path.parents[len(PurePosixPath(file).parts) - 1]
         with suppress(OSError):
             _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)

@@ -66,16 +66,21 @@ def _llama_like(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, NDArr
     return keys, {"rope_freqs.weight": _llama3_factors(rope, size)} if scaling == "llama3" else {}
 
 
-def translate(
-    config: dict[str, Any], generation: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, NDArray[np.float32]]]:
-    """The metadata, and the tensors that GGUF has in place of settings."""
+def architecture_of(config: dict[str, Any]) -> str:
     architecture = _ARCHITECTURES.get(config.get("model_type", ""))
     if architecture is None:
         supported = ", ".join(_ARCHITECTURES)
         raise FormatError(
             f"the architecture {config.get('model_type')!r} is not supported in safetensors; these are: {supported}"
         )
+    return architecture
+
+
+def translate(
+    config: dict[str, Any], generation: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, NDArray[np.float32]]]:
+    """The metadata, and the tensors that GGUF has in place of settings."""
+    architecture = architecture_of(config)
     keys, tensors = (_gpt2(config), {}) if architecture == "gpt2" else _llama_like(config)
     metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
     sampling = {ours: generation[theirs] for theirs, ours in _SAMPLING.items() if generation.get(theirs) is not None}

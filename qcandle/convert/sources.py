@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from qcandle.convert import hub
+from qcandle.convert.recipes import recipe_named
 from qcandle.errors import access_error
 from qcandle.files import model_file
 from qcandle.progress import Progress
@@ -45,8 +46,6 @@ def resolve(source: Source, progress: Progress, threads: int) -> Path:
 
 
 def _converted(folder: Path, tag: str, progress: Progress, threads: int) -> Path:
-    from qcandle.convert.recipes import recipe_named
-
     recipe, inputs = recipe_named(tag), [path for path in sorted(folder.iterdir()) if hub.is_converted(path.name)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
     key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps)).encode()).hexdigest()[:16]

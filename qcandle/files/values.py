@@ -110,7 +110,7 @@ def as_stored(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, tuple):
         return list(value)
-    return float(np.float32(value)) if type(value) is float else value
+    return float(np.float32(value)) if isinstance(value, float) and kind_of(value) is Kind.FLOAT32 else value
 
 
 REQUIRED: Any = object()

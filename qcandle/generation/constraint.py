@@ -37,7 +37,8 @@ class _Vocabulary:
 def _prepared(tokenizer: Tokenizer) -> Any:
     if not tokenizer._vocabulary.turn_ends:
         raise InputError("a JSON Schema needs an end-of-text token, and this model names none")
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
+    wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
+    return llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer._vocabulary.turn_ends))
 
 
 class SchemaConstraint:

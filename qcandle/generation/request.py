@@ -29,18 +29,27 @@ class Request:
         self._lookup = PromptLookup() if can_guess else None
         self._guesses: list[int] = []
         self.unread: list[int] = []
+        self._changes = 0  # of the context, as this request left it
 
     def begin(self) -> None:
         """Keep what the context shares with the prompt. Its last token is always read, for the logits."""
         self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
+        self._changes = self.context._changes
 
     def next_feed(self, most: int, *, may_guess: bool) -> Feed:
         """Up to `most` tokens of the prompt; after it, the newest token and any guesses at those that follow."""
+        if self.context._changes != self._changes:
+            raise InputError("the context was changed while an answer was being made in it")
+        self._changes += 1
         if self.unread:
             return Feed(self.context, self.unread[:most], int(len(self.unread) <= most))
         newest, room = self.answer.tokens[-1], self.answer.limit - len(self.answer.tokens) - 1
         self._guesses = self._lookup.guess(self.context._tokens, newest, room) if self._lookup and may_guess else []
         return Feed(self.context, [newest, *self._guesses], 1 + len(self._guesses))
+
+    def abandon(self) -> None:
+        """In place of `take`: leave no unchecked guess in the context."""
+        self.context.rewind(len(self.context) - len(self._guesses))
 
     def take(self, feed: Feed, logits: Logits) -> str:
         """Once the feed is read: choose tokens for as long as the guesses were right, and return their text."""

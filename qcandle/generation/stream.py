@@ -24,7 +24,9 @@ def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
         logits = step([feed])
         if request.unread:
             runner.progress("prompt", total - len(request.unread) + len(feed.ids), total)
-        if not closed.is_set() and (piece := request.take(feed, logits)):
+        if closed.is_set():
+            request.abandon()
+        elif piece := request.take(feed, logits):
             yield piece
 
 

@@ -34,6 +34,7 @@ class Context:
         if config.learned_positions and self._max_length > config.context_length:
             raise InputError(f"max_length is {max_length}, but this model knows {config.context_length} positions")
         self._tokens: list[int] = []
+        self._changes = 0
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -66,6 +67,7 @@ class Context:
         if not isinstance(length, Integral) or not 0 <= length <= len(self):
             raise InputError(f"cannot rewind to {length!r}: the context holds {len(self)} tokens")
         del self._tokens[length:]
+        self._changes += 1
         self._cache.go_back(len(self))
 
     def copy(self) -> "Context":
@@ -124,4 +126,5 @@ def step(feeds: Sequence[Feed], result: Result = "logits") -> NDArray[np.float32
     results = feeds[0].context._runner.step([context._reading(ids, n) for context, ids, n in feeds], result)
     for context, ids, _ in feeds:
         context._tokens += ids
+        context._changes += 1
     return results

@@ -150,11 +150,11 @@ class Tiling(NamedTuple):
     def best(cls, format: Format, tokens: int, exact: bool) -> "Tiling":
         has_many_registers = target.current().registers == 32
         is_rounded = isinstance(format, Quantized) and not exact
-        if is_rounded or not isinstance(format, Quantized):
-            if tokens == 1:
-                return cls(1, False)
-            if tokens <= 4 and (has_many_registers or format.columns == GROUP):  # else the unrolled block is too long
-                return cls(4, False)
+        needs_panels = exact and isinstance(format, Quantized)
+        if tokens == 1:
+            return cls(1, needs_panels)
+        if tokens <= 4 and (has_many_registers or format.columns == GROUP):  # else the unrolled block is too long
+            return cls(4, needs_panels)
         if tokens <= 8:
             return cls(4, True)
         return cls((6 if has_many_registers else 3) * (1 if is_rounded else 2), True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from qcandle.generation.logprobs import TokenLogprob
 from qcandle.generation.request import Request
+from qcandle.generation.stopping import StopFilter
 from qcandle.server import tools
 from qcandle.server.engine import Job
 from qcandle.server.schemas import Function
@@ -79,7 +80,7 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """While `functions` are on offer, the text is held back until it is known not to be a call."""
+    """While `functions` are on offer, text that may begin a call is held back until the end."""
 
     functions: dict[str, Function]
 
@@ -118,13 +119,19 @@ class ChatChoice(Choice):
 
     async def parts(self) -> AsyncIterator[dict[str, Any]]:
         yield self._part({"role": "assistant", "content": ""}, [])
+        controls = set(self._tokenizer._vocabulary.controls.values())
+        before_calls, sent = StopFilter(tools.OPENINGS if self.functions else ()), ""
         async for piece, entries in self._pieces():
-            if not self.functions:
-                yield self._part({"content": piece}, entries)
+            tokens = self.answer.tokens if self.functions else []
+            is_held = before_calls.has_stopped or not controls.isdisjoint(tokens[:])
+            if (text := "" if is_held else before_calls.add(piece)) or entries:
+                sent += text
+                yield self._part({"content": text}, entries)
         message, reason = self._message()
-        if self.functions:
-            calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls", []))]
-            yield self._part({"content": message["content"], "tool_calls": calls or None}, self.answer.logprobs or [])
+        calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls", []))]
+        rest = (message["content"] or "")[len(sent.lstrip() if calls else sent) :]
+        if rest or calls:
+            yield self._part({"content": rest, "tool_calls": calls or None}, [])
         yield self._part({}, [], reason)
 
     async def whole(self) -> dict[str, Any]:

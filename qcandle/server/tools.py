@@ -12,6 +12,7 @@ from qcandle.errors import InputError
 from qcandle.server.schemas import ChatBody, Function, Tool
 
 _MARKER = re.compile(r"<\|?(tool_call|python_tag)\w*\|?>|\[TOOL_CALLS\]|```(json|tool_code)")
+OPENINGS = ("<tool_call", "<function=", "<|", "[TOOL_CALLS]", "```", "{")  # text from one of these on may be a call
 _Call = tuple[int, str, Any]  # where it starts, the function, its arguments
 
 
@@ -33,13 +34,21 @@ def is_forced(body: ChatBody) -> bool:
 
 def call_schema(functions: dict[str, Function]) -> dict[str, Any]:
     """Of one call to any of them."""
-    definitions, choices = dict[str, Any](), []
-    for name, function in functions.items():
+    definitions, choices = {}, []
+    for index, (name, function) in enumerate(functions.items()):
         parameters = {"type": "object", **(function.parameters or {"additionalProperties": False})}
-        definitions |= {key: parameters.pop(key) for key in ("$defs", "definitions") if key in parameters}
-        fields = {"name": {"const": name}, "arguments": parameters}
+        # Each schema refers to its own parts from its own root, which is now further down.
+        definitions[f"f{index}"] = json.loads(
+            json.dumps(parameters).replace('"$ref": "#', f'"$ref": "#/$defs/f{index}')
+        )
+        fields = {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/f{index}"}}
         choices.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
-    return {"anyOf": choices, **definitions}
+    return {"anyOf": choices, "$defs": definitions}
+
+
+def _may_be_text(schema: Any) -> bool:
+    options = [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])]
+    return any("string" in option.get("type", "") for option in options)
 
 
 def _json_calls(text: str, functions: dict[str, Function]) -> Iterator[_Call]:
@@ -57,8 +66,8 @@ def _tagged_calls(text: str, functions: dict[str, Function]) -> Iterator[_Call]:
         declared = (functions[call[1]].parameters or {}).get("properties") if call[1] in functions else None
         arguments = dict(re.findall(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", call[2], re.DOTALL))
         for key, value in arguments.items():
-            with suppress(ValueError, LookupError, TypeError):
-                arguments[key] = value if declared[key]["type"] == "string" else json.loads(value)  # type: ignore[index]
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                arguments[key] = value if _may_be_text(declared[key]) else json.loads(value)  # type: ignore[index]
         yield call.start(), call[1], arguments
 
 

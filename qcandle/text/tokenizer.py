@@ -77,7 +77,9 @@ class Tokenizer:
     def _specials(self) -> re.Pattern[str]:
         return _any_of(self._vocabulary.added | self._vocabulary.controls)
 
-    def _encode(self, text: str, specials: re.Pattern[str], reveal: Callable[[str], str] = str) -> list[int]:
+    def _encode(
+        self, text: str, specials: re.Pattern[str], reveal: Callable[[str], str] = str, *, continues: bool = False
+    ) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -88,7 +90,7 @@ class Tokenizer:
                 ids.append(self._vocabulary.ids[piece])
                 strips = self._strips_after_special and piece not in ("<unk>", "<s>", "<|endoftext|>")
             elif words := piece.lstrip(" \t\n\v\f\r" if strips else ""):
-                ids += self._scheme.encode(reveal(words))
+                ids += self._scheme.encode(reveal(words), may_add_space=bool(index or not continues))
         return ids
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:

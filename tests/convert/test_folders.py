@@ -6,6 +6,8 @@ from support.checkpoints import write_checkpoint
 import qcandle
 from qcandle import QcandleError
 from qcandle.convert.folder import open_folder
+from qcandle.convert.sources import open_source
+from qcandle.progress import silent
 
 MESSAGES = [{"role": "user", "content": "hello w<think>"}]
 
@@ -34,6 +36,11 @@ def test_it_is_converted_once_and_again_when_it_changes(tmp_path, conversions):
         model = qcandle.load(tmp_path / "hf", progress=lambda stage, *_: stages[-1].add(stage))
     assert ["convert" in seen for seen in stages] == [True, False, True]
     assert (model.metadata["llama.rope.freq_base"], len(list(conversions.iterdir()))) == (2000, 2)
+
+
+def test_a_gguf_file_in_the_folder_does_not_stand_in_for_the_originals(tmp_path):
+    tiny.write(tmp_path / "hf/small.gguf", *write_checkpoint(tmp_path / "hf"), matrices="Q4_0")
+    assert open_source(tmp_path / "hf", silent).tensors["output.weight"].dtype == "BF16"
 
 
 def test_llama_3s_scaling_becomes_factors(tmp_path):

@@ -88,6 +88,7 @@ def test_what_cannot_be_fetched_is_explained(hub):
     assert run("tokenize", "me/quants:a.Q5_0.gguf", "x", env=hub.env).returncode == 0
     fails("inspect", "me/quants:Q5_0", env=hub.env, saying="a.Q5_0.gguf, b.Q5_0.gguf")
     fails("inspect", "me/quants:Q2_K", env=hub.env, saying="m-Q4_K_M.gguf")
+    fails("inspect", "me/published:Q4KM", env=hub.env, saying="no recipe")
     fails("inspect", "me/nothing", env=hub.env, saying="no repository")
     fails("inspect", "me/published@v9", env=hub.env, saying="no revision 'v9'")
     fails("inspect", "me/published", env=hub.env | {"HF_HUB_OFFLINE": "1"}, saying="cannot be fetched")

@@ -189,6 +189,24 @@ def test_ten_turns_in_one_context_are_ten_fresh_ones_and_read_once(tmp_path, var
     assert model.generate(messages[:3], context=context, **options) == model.generate(messages[:3], **options)
 
 
+def test_a_context_that_is_changed_under_a_stream_is_noticed(model):
+    context = model.context()
+    stream = model.stream("x", context=context, **ASCII)
+    next(stream)
+    context.feed([1])
+    with pytest.raises(QcandleError, match="was changed"):
+        next(stream)
+
+
+def test_a_schema_lets_any_end_of_turn_token_stop(talker_path):
+    model = qcandle.load(talker_path, metadata={"tokenizer.ggml.eot_token_id": talker.START})
+    for end in (talker.START, talker.END):
+        assert (
+            model.generate("x", json_schema={"type": "integer"}, logit_bias={ord("7"): 50, end: 99}, max_tokens=5).text
+            == "7"
+        )
+
+
 def test_template_variables(model):
     done = model.generate([{"role": "user", "content": "x"}], template_variables={"mood": "glad"}, max_tokens=0)
     assert model.tokenizer.decode(done.prompt_tokens).startswith("[glad]")
@@ -283,6 +301,7 @@ def test_scores_are_the_log_softmax_and_the_prompt_is_read_once(tmp_path, varian
 def test_a_prompt_and_its_continuation_are_tokenized_together(model):
     assert model.score("a ", ["w"])[0].tokens == [259]
     assert model.score("a he", ["ll"])[0].tokens == [258]
+    assert model.score([1], ["<think>"])[0].tokens == [talker.THINK]
     assert model.score("", ["a"]) == model.score([talker.START], [[97]])
 
 

@@ -80,6 +80,7 @@ def test_exact_products_do_not_round_the_activations(name):
     x = np.random.default_rng(3).standard_normal((2, 512), np.float32)
     expected = x.astype(np.float64) @ weights.T
     np.testing.assert_allclose(w.matmul_t(x, exact=True), expected, atol=1e-5 * np.abs(expected).max())
+    np.testing.assert_array_equal(w.matmul_t(x[0], exact=True), w.matmul_t(x, exact=True)[0])
 
 
 @given(

@@ -141,6 +141,41 @@ def test_each_familys_way_of_calling(call):
     assert tools.parse(call, {"other": Function(name="other")}) == (call, [])
 
 
+def test_tools_keep_their_own_definitions(client):
+    def tool(name):
+        parameters = CITY | {"properties": {"city": {"$ref": "#/$defs/City"}}, "$defs": {"City": {"const": name}}}
+        return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+    found = client.chat.completions.create(
+        model="m",
+        messages=HI,
+        tools=[tool("a"), tool("b")],
+        tool_choice="required",
+        n=8,
+        seed=0,
+        temperature=50,
+        extra_body={"min_p": 0, "top_p": 1},
+    )
+    calls = {(c.function.name, c.function.arguments) for choice in found.choices for c in choice.message.tool_calls}
+    assert calls == {("a", '{"city": "a"}'), ("b", '{"city": "b"}')}
+
+
+def test_tagged_arguments_take_their_declared_types():
+    kinds = {"count": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "zip": {"type": ["string", "null"]}}
+    text = "<function=f><parameter=count>5</parameter><parameter=zip>90210</parameter></function>"
+    (call,) = tools.parse(text, {"f": Function(name="f", parameters={"properties": kinds})})[1]
+    assert json.loads(call["function"]["arguments"]) == {"count": 5, "zip": "90210"}
+
+
+@pytest.mark.parametrize(("letters", "least_pieces"), [(b"ab", 9), (b"a{", 1)])
+def test_a_plain_answer_streams_while_tools_are_on_offer(client, letters, least_pieces):
+    request = {"model": "m", "messages": HI, "tools": [WEATHER], "max_tokens": 40, "seed": 0, "temperature": 9}
+    request |= {"logit_bias": dict.fromkeys(letters, 100), "extra_body": {"top_k": 2}}
+    pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**request, stream=True)]
+    assert "".join(pieces) == client.chat.completions.create(**request).choices[0].message.content
+    assert sum(map(bool, pieces)) >= least_pieces
+
+
 MALFORMED = [
     ("/v1/completions", b"{", 400),
     ("/v1/completions", b"\xff", 400),
