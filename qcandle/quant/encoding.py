@@ -7,9 +7,9 @@ import numpy as np
 from qcandle.cpu import target
 from qcandle.cpu.control import Variable, loop, when
 from qcandle.cpu.kernel import kernel
-from qcandle.cpu.maths import any_lane, clip, fma, minimum, rounded, sqrt
+from qcandle.cpu.maths import any_lane, clip, fma, from_half, to_half, minimum, rounded, sqrt
 from qcandle.cpu.memory import Int, View, local, span, view_at
-from qcandle.cpu.vector import Vec, constant
+from qcandle.cpu.vector import Vec, constant, where
 from qcandle.quant.block import BlockWriter, tile_layout
 from qcandle.quant.fitting import Best, Group, extremes, fit, ratio, squared_error
 from qcandle.quant.format import GROUP, Floats, Quantized
@@ -17,6 +17,7 @@ from qcandle.quant.formats.k_quants import KQuant
 from qcandle.quant.formats.tables import Tabulated
 from qcandle.quant.tiles import interleave_block, tile_sources
 
+_STEP_TRIALS = 6
 NOT_FINITE, TOO_LARGE = 0, 1  # indices of flags
 FLOAT_RUN = 1 << 14  # weights in a unit of `encode_floats`
 
@@ -27,7 +28,8 @@ def _flag(flags: View, which: int, values: Vec) -> None:
 
 
 class _Encoder:
-    def __init__(self, format: Quantized, values: View, flags: View) -> None:
+    def __init__(self, format: Quantized, values: View, importance: View | None, flags: View) -> None:
+        self.importance = importance
         self.format, self.values, self.flags, self.lanes = format, values, flags, values.shape[1]
         self.codes, self.costs = local(np.int32, *values.shape), local(np.float32, *values.shape)
         self.out = BlockWriter(local(tile_layout(format.block, self.lanes)))
@@ -61,7 +63,7 @@ class _Encoder:
                 self.codes[column, :] = minimum((scaled + (format.zero + 0.5)).astype(np.int32), high)
         format.put_sums(self.out, self.codes, d)
 
-    def weigh(self, importance: View | None) -> None:
+    def weigh(self) -> None:
         """An error counts for more in an important column, and somewhat more in a large weight."""
         columns, squares = self.format.columns, self.group(0).zero()
         peak = abs(extremes(self.values, columns)[2])
@@ -70,8 +72,8 @@ class _Encoder:
             squares.value = fma(relative, relative, squares.value)
         for column in loop(columns):
             relative = ratio(self.values[column, :], peak)
-            cost = sqrt(fma(relative, relative, squares.value * (2 / columns)))
-            self.costs[column, :] = cost if importance is None else cost * importance[column]
+            cost = sqrt(fma(relative, relative, squares.value * ((1 if self.importance is None else 2) / columns)))
+            self.costs[column, :] = cost if self.importance is None else cost * self.importance[column]
 
     def round_group(self, index: Int, scale: Vec, offset: Vec) -> None:
         inverse = ratio(1.0, scale)
@@ -84,25 +86,49 @@ class _Encoder:
         offset = -self.store("m", -offset) if self.format.has_offset else offset
         self.round_group(0, self.store("d", scale), offset)
 
+    def _multiples(self, format: KQuant, index: Vec, fits: tuple[View, View], d: Vec, dmin: Vec) -> Best:
+        """The best of the multiples of `d` and `dmin` that lie around a group's free fit."""
+        low, high = format.scale_range
+        near_scale, near_offset = rounded(ratio(fits[0][index, :], d)), rounded(ratio(fits[1][index, :], dmin))
+        best = Best(clip(near_scale, low, high), clip(near_offset, 0, high))
+        for trial in loop(9 if format.has_offset else 3):
+            scale = clip(near_scale + (trial % 3 - 1).astype(np.float32), low, high)
+            offset = clip(near_offset + (trial // 3 - 1).astype(np.float32), 0, high)
+            best.offer(squared_error(format, self.group(index), d * scale, dmin * offset), scale, offset)
+        return best
+
+    def _refitted(self, step: Vec, fits: View, limits: tuple[int, int]) -> Vec:
+        """The step whose multiples come closest to the fits, above all in the groups that count most."""
+        products, squares = self.group(0).zero(), self.group(0).zero()
+        for index in loop(fits.shape[0]):
+            cost, multiple = self.group(0).zero(), clip(rounded(ratio(fits[index, :], step)), *limits)
+            for column in loop(self.format.group):
+                cost.value += self.group(index).costs[column, :]
+            products.value += cost.value * multiple * fits[index, :]
+            squares.value += cost.value * multiple * multiple
+        return ratio(products.value, squares.value)
+
     def search_groups(self, format: KQuant) -> None:
-        """Fit each group freely, take `d` and `dmin` from the largest, then try the multiples next to each fit."""
+        """Fit each group freely. Then try a few `d` and `dmin` that put the largest fits near the last multiple."""
         count, (low, high) = format.columns // format.group, format.scale_range
-        scales, offsets = local(np.float32, count, self.lanes), local(np.float32, count, self.lanes)
+        fits = scales, offsets = local(np.float32, count, self.lanes), local(np.float32, count, self.lanes)
         for index in loop(count):
             scales[index, :], offsets[index, :] = fit(format, self.group(index), any_offset=False)
-        d = self.store("d", extremes(scales, count)[2] / (low or high))
-        dmin = (
-            self.store("dmin", extremes(offsets, count)[1] / high) if format.has_offset else self.group(0).zero().value
-        )
-        reach = 3 if format.has_offset else 1
+        steps = extremes(scales, count)[2] / (low or high), extremes(offsets, count)[1] / high
+        best = Best(*steps)
+        for trial in loop(_STEP_TRIALS):
+            stretch, error = 1.0 + (2 - trial).astype(np.float32) * (0.5 / high), self.group(0).zero()
+            d, dmin = (
+                from_half(to_half(where(trial > 0, self._refitted(step * stretch, free, format.scale_range), step)))
+                for step, free in zip(steps, fits, strict=True)
+            )
+            for index in loop(count):
+                error.value += self._multiples(format, index, fits, d, dmin).error
+            best.offer(error.value, d, dmin)
+        d, dmin = best.values
+        d, dmin = self.store("d", d), self.store("dmin", dmin) if format.has_offset else dmin
         for index in loop(count):
-            near_scale, near_offset = rounded(ratio(scales[index, :], d)), rounded(ratio(offsets[index, :], dmin))
-            best = Best(clip(near_scale, low, high), clip(near_offset, 0, high))
-            for trial in loop(3 * reach):
-                scale = clip(near_scale + (trial // reach - 1).astype(np.float32), low, high)
-                offset = clip(near_offset + (trial % reach - 1).astype(np.float32), 0, high)
-                best.offer(squared_error(format, self.group(index), d * scale, dmin * offset), scale, offset)
-            scales[index, :], offsets[index, :] = scale, offset = best.values
+            scales[index, :], offsets[index, :] = scale, offset = self._multiples(format, index, fits, d, dmin).values
             self.round_group(index, d * scale, dmin * offset)
         for group in range(count):
             self.out.put_number(scales[group, :].astype(np.int32) + format.scale_zero, *format.scale_bits(group))
@@ -135,12 +161,12 @@ def encode(tile: Vec, /, groups: Any, importance: Any, out: Any, flags: Any, *, 
         for column in loop(format.columns):
             zeros.value = fma(values[column, :], 0.0, zeros.value)
         _flag(flags, NOT_FINITE, zeros.value)
-        encoder = _Encoder(format, values, flags)
+        encoder = _Encoder(format, values, importance and importance.skip(block * format.columns), flags)
         is_linear = not isinstance(format, KQuant | Tabulated)
         if is_linear and (importance is None or format.code_range[0] < 0):  # eight bits leave a search nothing to gain
             encoder.round_plainly()
         else:
-            encoder.weigh(None if importance is None else importance.skip(block * format.columns))
+            encoder.weigh()
             encoder.search_groups(format) if isinstance(format, KQuant) else encoder.search()
         packed = encoder.pack()
         for lane in loop(minimum(lanes, out.shape[0] - tile * lanes)):

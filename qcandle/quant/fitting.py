@@ -50,6 +50,10 @@ class Best:
             kept.value = where(is_better, value, kept.value)
 
     @property
+    def error(self) -> Vec:
+        return self._error.value
+
+    @property
     def values(self) -> list[Vec]:
         return [kept.value for kept in self._values]
 

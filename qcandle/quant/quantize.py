@@ -19,7 +19,7 @@ from qcandle.quant.tensor import QTensor, as_float32, row_bytes
 _WEIGHTS_AT_ONCE = 1 << 22  # that are held as float32
 
 
-def _importance(importance: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.float32]:
+def _importance(importance: ArrayLike, shape: tuple[int, ...], floor: float) -> NDArray[np.float32]:
     """(1 or the number of matrices, columns), at most 1, with a floor so that no column is given up."""
     values = as_float32(importance, "importance")
     if values.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
@@ -30,7 +30,7 @@ def _importance(importance: ArrayLike, shape: tuple[int, ...]) -> NDArray[np.flo
         raise InputError("importance must be finite and not negative")
     values = values.reshape(-1, shape[-1])
     values = values / np.maximum(values.max(axis=1, keepdims=True), np.float32(1e-30))
-    return values + np.float32(0.1) * np.median(values, axis=1, keepdims=True) + np.float32(1e-9)
+    return values + np.float32(floor) * np.median(values, axis=1, keepdims=True) + np.float32(1e-9)
 
 
 def _encode(x: NDArray[np.float32], format: GgmlDType, importance: Any, threads: int) -> NDArray[np.uint8]:
@@ -70,7 +70,7 @@ def quantize(
     if data.size:
         rows = QTensor(source.data, source.dtype, (count, columns)) if isinstance(source, QTensor) else source
         rows = rows if isinstance(rows, QTensor) else rows.reshape(count, columns)
-        matrices: Any = [None] if importance is None else _importance(importance, shape)
+        matrices: Any = [None] if importance is None else _importance(importance, shape, format.importance_floor)
         height, step = count // len(matrices), max(1, _WEIGHTS_AT_ONCE // columns // GROUP) * GROUP
         for index, weights in enumerate(matrices):
             for start in range(index * height, (index + 1) * height, step):

@@ -27,7 +27,7 @@ class IQ4_NL(Tabulated):
     id, block = 20, layout(d="f2", qs="4u4")
     code_range = (-127, 113)
     levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-    search_reach = 24.0
+    search_reach, importance_floor = 24.0, 0.8
 
     def nearest(self, x: Vec) -> Vec:
         return self._pick(x, self.levels)
