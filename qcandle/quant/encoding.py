@@ -7,7 +7,7 @@ import numpy as np
 from qcandle.cpu import target
 from qcandle.cpu.control import Variable, loop, when
 from qcandle.cpu.kernel import kernel
-from qcandle.cpu.maths import any_lane, clip, fma, from_half, to_half, minimum, rounded, sqrt
+from qcandle.cpu.maths import any_lane, clip, fma, from_half, minimum, rounded, sqrt, to_half
 from qcandle.cpu.memory import Int, View, local, span, view_at
 from qcandle.cpu.vector import Vec, constant, where
 from qcandle.quant.block import BlockWriter, tile_layout

@@ -25,7 +25,8 @@ from qcandle.quant.tiles import interleave_block, tile_sources
 
 BAND = GROUP  # rows: a band of outputs is one group of the next product's activations
 _PREFETCH_BYTES = 4096
-_PANEL_BYTES = 24 << 10  # well within the first level of cache
+# A panel stays in the first level of cache even when a sibling thread takes half. Floats need more, to be long enough.
+_PANEL_BYTES = {CodePanel: 12 << 10, FloatPanel: 24 << 10}
 
 _Pace = Callable[[int], None]  # called before each word of a block, to spread prefetches among the arithmetic
 
@@ -119,7 +120,7 @@ def _stream(format: Format, tile: _Tile, x: View, out: View, tokens: int) -> Non
 def _by_panels(format: Format, decoded: Any, tile: _Tile, x: View, out: View, count: Vec, tokens: int) -> None:
     """Many tokens: decode a panel of columns once, and run every token against it, `tokens` at a time."""
     groups, dtype, size = format.columns // GROUP, tile_layout(decoded.block, tile.rows), tile.dtype.itemsize
-    capacity = max(1, _PANEL_BYTES // (groups * dtype.itemsize))  # in blocks
+    capacity = max(1, _PANEL_BYTES[type(decoded)] // (groups * dtype.itemsize))  # in blocks
     panel, totals = local(dtype, capacity * groups), local(np.float32, tokens, tile.rows)
     # The next panel's weights are fetched a little at each step of the arithmetic.
     stride = (size // groups // CACHE_LINE // ((count + tokens - 1) // tokens) + 1) * CACHE_LINE
