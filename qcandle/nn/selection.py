@@ -88,7 +88,7 @@ class Selector:
     def __call__(self, logits: NDArray[np.float32], random: int) -> int:
         """`random` has RANDOM_BITS bits. The result is -1 if no logit is finite."""
         if len(self._ids) <= _MOST_CANDIDATES + 1:
-            self._select(ctypes.addressof(ctypes.c_char.from_buffer(logits)), logits.nbytes // 4)
+            self._select(ctypes.addressof(ctypes.c_char.from_buffer(logits.data)), logits.nbytes // 4)
         else:
             self._ids[1:] = np.argsort(-logits)[: len(self._ids) - 1]
             self._values[1:] = logits[self._ids[1:]]
