@@ -81,9 +81,9 @@ def _least_squares(format: Quantized, group: Group, scale: Vec, offset: Vec, any
         ):
             running.value += term
     ll, lx, l1, x1, count = (running.value for running in sums)
-    offset = group.zero().value
     if format.has_offset:
-        offset = ratio(l1 * lx - ll * x1, count * ll - l1 * l1)
+        spread = count * ll - l1 * l1  # of the codes. With next to none, any offset fits, so the trial's stays.
+        offset = where(spread > 1e-4 * count * ll, ratio(l1 * lx - ll * x1, spread), offset)
         offset = offset if any_offset else maximum(offset, 0.0)
     scale = ratio(lx + offset * l1, ll)
     return offset * (2.0 * x1 + offset * count) - scale * (lx + offset * l1), scale, offset

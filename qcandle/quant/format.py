@@ -18,7 +18,7 @@ class GgmlDType:
     id: int
     block: np.dtype[np.void]
     block_size: int  # weights
-    importance_floor = 0.25  # of the median, which a quantizer adds to every importance
+    importance_floor = 0.15  # of the median, which a quantizer adds to every importance
 
     @property
     def name(self) -> str:

@@ -90,7 +90,7 @@ class Q5_K(Q4_K):
 class Q6_K(KQuant):
     id, block = 14, layout(ql="32u4", qh="16u4", scales="4u4", d="f2")
     code_range, zero, group = (0, 63), 32, 16
-    scale_range, search_reach = (-128, 127), 2.0
+    scale_range, search_reach, importance_floor = (-128, 127), 2.0, 0.5
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("ql", word, 4, run=16), planes("qh", word, 2)]
