@@ -62,7 +62,7 @@ def measure(type_name: str, rows: int, k_dim: int, tokens: int, threads: int) ->
 
 
 def main() -> None:
-    from qcandle.cpu.cores import thread_count
+    from qcandle.cores import thread_count
     from qcandle.errors import QcandleError
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -76,7 +76,7 @@ def main() -> None:
         parser.error("the sizes must be positive")
     try:
         configure_blas(threads := thread_count(options.threads))
-        from qcandle.cpu.machine import describe
+        from qcandle.backends.cpu.machine import describe
 
         print(*COLUMNS, sep="\t")
         for tokens in options.tokens:

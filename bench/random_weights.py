@@ -9,7 +9,7 @@ import numpy as np
 import qcandle
 from qcandle.convert.recipes import FILE_TYPES, choose_types
 from qcandle.quant.formats import WRITABLE, named
-from qcandle.quant.tensor import Deferred, row_bytes
+from qcandle.tensor.qtensor import Deferred, row_bytes
 
 SHAPES: dict[str, tuple[str, dict[str, int]]] = {  # (architecture, sizes)
     "llama-1b": (

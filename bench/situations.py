@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 import qcandle
-from qcandle.cpu.machine import describe, seconds
-from qcandle.models.context import Feed, step
+from qcandle.backends.cpu.machine import describe, seconds
+from qcandle.runtime.context import Feed, step
 
 Figures = dict[str, float]
 IDS = np.random.default_rng(0).integers(100, 20000, 8192).tolist()

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import median
 
 import qcandle
-from qcandle.cpu import machine
-from qcandle.cpu.cores import thread_count
+from qcandle.backends.cpu import machine
+from qcandle.cores import thread_count
 from qcandle.speed import Rates, Workload, measure
 
 COLUMNS = ("model", "depth", "phase", "qcandle", "llama_cpp", "ratio", "lowest", "highest", "flash", "threads", "cpu")

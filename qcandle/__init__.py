@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from qcandle.generation.scoring import Score
     from qcandle.generation.stream import Stream
     from qcandle.model import Model, load
-    from qcandle.models.context import Context
     from qcandle.quant.format import GgmlDType
-    from qcandle.quant.quantize import quantize
-    from qcandle.quant.tensor import QTensor
+    from qcandle.runtime.context import Context
+    from qcandle.tensor.qtensor import QTensor
+    from qcandle.tensor.quantize import quantize
     from qcandle.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -37,18 +37,18 @@ __all__ = [
 
 _HOMES = {
     "Completion": "generation.answer",
-    "Context": "models.context",
+    "Context": "runtime.context",
     "GgmlDType": "quant.format",
     "Model": "model",
     "ModelFile": "files.model_file",
-    "QTensor": "quant.tensor",
+    "QTensor": "tensor.qtensor",
     "QcandleError": "errors",
     "Score": "generation.scoring",
     "Stream": "generation.stream",
     "Tokenizer": "text.tokenizer",
     "load": "model",
     "open": "files.model_file",
-    "quantize": "quant.quantize",
+    "quantize": "tensor.quantize",
     "save": "files.gguf_writer",
 }
 

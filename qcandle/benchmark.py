@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from qcandle.cpu import compiler, machine
-from qcandle.cpu.plan import Job, profiling
+from qcandle.backends.cpu import machine
+from qcandle.backends.cpu.plan import Job, profiling
+from qcandle.kernels import compiler
 from qcandle.model import Model
-from qcandle.models.context import CHUNK
 from qcandle.progress import Progress
+from qcandle.runtime.context import CHUNK
 from qcandle.speed import Workload, measure
 
 

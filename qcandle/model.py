@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qcandle.convert.sources import resolve
-from qcandle.cpu import compiler
-from qcandle.cpu.cores import thread_count
+from qcandle.cores import thread_count
 from qcandle.errors import InputError
 from qcandle.files import model_file
+from qcandle.files.adapters import read_adapters
 from qcandle.files.values import as_stored
 from qcandle.generation import batching, scoring
 from qcandle.generation.answer import Completion
@@ -21,14 +21,14 @@ from qcandle.generation.options import Options
 from qcandle.generation.request import Request
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.stream import Stream
-from qcandle.models.adapters import read_adapters
-from qcandle.models.context import Context, shared_length
+from qcandle.kernels import compiler
 from qcandle.models.decoder import Decoder
 from qcandle.models.families import read_config
-from qcandle.models.runner import Runner
 from qcandle.models.weights import Weights
 from qcandle.progress import Progress, silent
-from qcandle.quant.tensor import QTensor, from_array
+from qcandle.runtime.context import Context, shared_length
+from qcandle.runtime.runner import Runner
+from qcandle.tensor.qtensor import QTensor, from_array
 from qcandle.text.messages import Message
 from qcandle.text.tokenizer import Tokenizer
 

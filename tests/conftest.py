@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from support import talker, tiny
 
 import qcandle
-from qcandle.cpu import target
+from qcandle.kernels import target
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

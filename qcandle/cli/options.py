@@ -54,7 +54,7 @@ class Loading:
 
     def load(self, source: str, progress: Progress) -> "qcandle.Model":
         from qcandle.convert.sources import resolve
-        from qcandle.cpu.cores import thread_count
+        from qcandle.cores import thread_count
 
         path = resolve(source, progress, thread_count(self.threads))
         changes = settings.metadata_changes(

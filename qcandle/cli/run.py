@@ -74,7 +74,7 @@ def run(
     loading: options.Loading,
 ) -> None:
     """Answer a prompt."""
-    from qcandle.cpu import compiler
+    from qcandle.kernels import compiler
 
     text, given, report = _user_text(prompt, file), generating.options(), console.Reporter(quiet=quiet)
     stopwatch = _Stopwatch(report)

@@ -19,7 +19,7 @@ from qcandle.convert.vocabularies import vocabulary_metadata
 from qcandle.errors import FormatError, MissingError, QcandleError, access_error
 from qcandle.files.model_file import ModelFile
 from qcandle.quant.formats import named
-from qcandle.quant.tensor import Deferred, QTensor, from_array
+from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 
 _DERIVED = r"rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"  # buffers that old checkpoints saved beside the weights
 _TRANSPOSED = r"\.(c_attn|c_proj|c_fc)\.weight"  # GPT-2 stores (columns, rows)

@@ -8,7 +8,7 @@ from typing import Any
 from qcandle.errors import InputError
 from qcandle.quant.format import GgmlDType, Quantized
 from qcandle.quant.formats import named
-from qcandle.quant.tensor import QTensor
+from qcandle.tensor.qtensor import QTensor
 
 FILE_TYPES = {  # the value of general.file_type
     "F32": 0,

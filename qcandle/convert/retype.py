@@ -14,8 +14,8 @@ from qcandle.errors import InputError
 from qcandle.files.model_file import ModelFile
 from qcandle.progress import Progress
 from qcandle.quant.format import GgmlDType
-from qcandle.quant.quantize import quantize
-from qcandle.quant.tensor import Deferred, QTensor
+from qcandle.tensor.qtensor import Deferred, QTensor
+from qcandle.tensor.quantize import quantize
 
 Importance = Mapping[str, NDArray[np.float32]]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from qcandle.files.source import Source, StoredTensor, UnreadableTensor
 from qcandle.quant.formats import BY_ID
-from qcandle.quant.tensor import QTensor
+from qcandle.tensor.qtensor import QTensor
 
 MAGICS = {b"lmgg": "ggml", b"fmgg": "ggmf", b"tjgg": "ggjt"}
 _VERSIONS = {"ggml": (0,), "ggmf": (1,), "ggjt": (1, 2, 3)}

@@ -8,7 +8,7 @@ import numpy as np
 from qcandle.files.source import Source, StoredTensor, UnreadableTensor
 from qcandle.files.values import MAX_NESTING, Kind, array, number
 from qcandle.quant.formats import BY_ID
-from qcandle.quant.tensor import QTensor
+from qcandle.tensor.qtensor import QTensor
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32

@@ -14,8 +14,8 @@ from qcandle.errors import InputError
 from qcandle.files import shards
 from qcandle.files.gguf_reader import DEFAULT_ALIGNMENT, MAGIC, is_alignment
 from qcandle.files.values import MAX_NESTING, Array, Integer, Kind, Real, demanded_kind, element_kind, kind_of
-from qcandle.quant.tensor import QTensor, from_array
 from qcandle.storage import replacing
+from qcandle.tensor.qtensor import QTensor, from_array
 
 _MAX_NAME_BYTES, _MAX_RANK = 63, 4  # ggml's
 

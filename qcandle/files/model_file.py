@@ -11,7 +11,7 @@ from qcandle.files import foreign, ggml_reader, shards
 from qcandle.files.gguf_reader import MAGIC, read_gguf
 from qcandle.files.source import Source
 from qcandle.files.values import setting
-from qcandle.quant.tensor import QTensor
+from qcandle.tensor.qtensor import QTensor
 
 
 class ModelFile:

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from qcandle.quant.tensor import QTensor
 from qcandle.storage import replacing
+from qcandle.tensor.qtensor import QTensor
 
 
 def save_safetensors(path: Path, tensors: Mapping[str, QTensor], notes: Mapping[str, str]) -> None:

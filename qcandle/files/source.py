@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from qcandle.errors import FormatError, access_error
 from qcandle.quant.formats import BY_ID
-from qcandle.quant.tensor import QTensor
+from qcandle.tensor.qtensor import QTensor
 
 MAX_RANK = 8
 MAX_WEIGHTS = 1 << 48

@@ -6,7 +6,7 @@ from numbers import Integral
 
 from qcandle.errors import InputError, QcandleError
 from qcandle.generation.request import Request
-from qcandle.models.context import CHUNK, step
+from qcandle.runtime.context import CHUNK, step
 
 PARALLEL = 8  # requests at once, unless the caller says otherwise
 _CHUNK_BESIDE_ANSWERS = 128  # prompt tokens in a step that answers are waiting for

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.models.context import Context
+from qcandle.runtime.context import Context
 
 Logits = NDArray[np.float32]
 Stop = str | int | Iterable[str | int] | None

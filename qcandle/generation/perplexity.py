@@ -7,8 +7,8 @@ import numpy as np
 
 from qcandle.errors import InputError
 from qcandle.generation.logprobs import log_softmax
-from qcandle.models.context import Context
 from qcandle.progress import Progress
+from qcandle.runtime.context import Context
 
 _POSITIONS_AT_ONCE = 64
 

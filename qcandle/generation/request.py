@@ -9,7 +9,7 @@ from qcandle.generation.logprobs import token_logprob
 from qcandle.generation.options import Logits, Options
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.speculation import PromptLookup
-from qcandle.models.context import Context, Feed
+from qcandle.runtime.context import Context, Feed
 from qcandle.text.tokenizer import Tokenizer
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.errors import FormatError, InputError
-from qcandle.nn.selection import RANDOM_BITS, Selector
+from qcandle.generation.selection import RANDOM_BITS, Selector
 
 _FILE_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
 _RULES = {  # (kind, least, greatest, in words)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.generation.logprobs import TokenLogprob, token_logprob
-from qcandle.models.context import Context
+from qcandle.runtime.context import Context
 
 POOLINGS = {1: "mean", 2: "cls", 3: "last"}  # by the value of `pooling_type`
 

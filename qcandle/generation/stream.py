@@ -7,7 +7,7 @@ from typing import Self
 
 from qcandle.generation.answer import Completion
 from qcandle.generation.request import Request
-from qcandle.models.context import CHUNK, step
+from qcandle.runtime.context import CHUNK, step
 
 
 def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:

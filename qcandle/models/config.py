@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from qcandle.nn.cache import Heads
-from qcandle.nn.recurrent import DeltaShape
-from qcandle.nn.rope import RopeConfig
+from qcandle.backends.cpu.cache import Heads
+from qcandle.backends.cpu.layers.recurrent import DeltaShape
+from qcandle.backends.cpu.layers.rope import RopeConfig
 
 
 class Mixer(Enum):

@@ -5,21 +5,21 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.cpu.plan import Plan
+from qcandle.backends.cpu.batch import Batch
+from qcandle.backends.cpu.cache import Cache
+from qcandle.backends.cpu.layers.experts import Experts, add_experts
+from qcandle.backends.cpu.layers.linear import add_linear, linear
+from qcandle.backends.cpu.layers.norm import add_normalized, normalize
+from qcandle.backends.cpu.layers.rope import Rope, RopeConfig
+from qcandle.backends.cpu.layers.rows import assign, look_up, take
+from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.products.activations import Activations, prepare
+from qcandle.backends.cpu.products.matmul import activate
+from qcandle.backends.cpu.products.matrix import Matrix
 from qcandle.models.config import Config
 from qcandle.models.mixers import mixer
 from qcandle.models.weights import Weights
-from qcandle.nn.batch import Batch
-from qcandle.nn.cache import Cache
-from qcandle.nn.experts import Experts, add_experts
-from qcandle.nn.linear import add_linear, linear
-from qcandle.nn.norm import add_normalized, normalize
-from qcandle.nn.rope import Rope, RopeConfig
-from qcandle.nn.rows import assign, look_up, take
-from qcandle.quant.activations import Activations, prepare
-from qcandle.quant.matmul import activate
-from qcandle.quant.matrix import Matrix
-from qcandle.quant.tensor import from_array
+from qcandle.tensor.qtensor import from_array
 
 Rows = NDArray[np.float32]  # (tokens, width, padded to whole groups)
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from math import isfinite, log
 from typing import Any
 
+from qcandle.backends.cpu.cache import Heads
+from qcandle.backends.cpu.layers.rope import RopeConfig, Yarn
 from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
 from qcandle.models.config import Config, LayerConfig
-from qcandle.nn.cache import Heads
-from qcandle.nn.rope import RopeConfig, Yarn
 
 MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS, MAX_CONVOLUTION, MAX_COUNT = 4096, 1024, 4096, 16, 1 << 30
 

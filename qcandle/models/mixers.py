@@ -4,16 +4,16 @@ from typing import Protocol
 
 import numpy as np
 
-from qcandle.cpu.plan import Plan
+from qcandle.backends.cpu.batch import Batch
+from qcandle.backends.cpu.layers.attention import Attention, attend
+from qcandle.backends.cpu.layers.linear import linear
+from qcandle.backends.cpu.layers.recurrent import Convolution, DeltaRule, convolve, delta_rule
+from qcandle.backends.cpu.layers.rope import Rope
+from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.products.activations import Activations, prepare
+from qcandle.backends.cpu.products.matrix import Matrix
 from qcandle.models.config import Config, Mixer
 from qcandle.models.weights import Weights, padded
-from qcandle.nn.attention import Attention, attend
-from qcandle.nn.batch import Batch
-from qcandle.nn.linear import linear
-from qcandle.nn.recurrent import Convolution, DeltaRule, convolve, delta_rule
-from qcandle.nn.rope import Rope
-from qcandle.quant.activations import Activations, prepare
-from qcandle.quant.matrix import Matrix
 
 
 class Mixing(Protocol):

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.cpu.memory import Arena
+from qcandle.backends.cpu.layers.norm import Norm
+from qcandle.backends.cpu.products.matrix import LowRank, Matrix
+from qcandle.backends.cpu.products.product import BAND
 from qcandle.errors import FormatError
-from qcandle.models.adapters import Factors
+from qcandle.files.adapters import Factors
+from qcandle.kernels.memory import Arena
 from qcandle.models.config import Config
-from qcandle.nn.norm import Norm
 from qcandle.progress import Progress
 from qcandle.quant.formats.plain import Plain
-from qcandle.quant.matrix import LowRank, Matrix
-from qcandle.quant.product import BAND
-from qcandle.quant.tensor import QTensor, from_array
+from qcandle.tensor.qtensor import QTensor, from_array
 
 Rows = slice | NDArray[np.int64]
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.cpu.maths import from_half, to_half
-from qcandle.cpu.memory import Int, View
-from qcandle.cpu.vector import Vec, concatenate
+from qcandle.kernels.maths import from_half, to_half
+from qcandle.kernels.memory import Int, View
+from qcandle.kernels.vector import Vec, concatenate
 
 # A word is 32 bits. Word `w` of a block's codes holds weights 4w to 4w + 3, a byte each. Formulas are written
 # for one word number, and work as well on an array of them.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from qcandle.cpu.maths import clip, from_half, rounded
-from qcandle.cpu.memory import View
-from qcandle.cpu.vector import Vec
+from qcandle.kernels.maths import clip, from_half, rounded
+from qcandle.kernels.memory import View
+from qcandle.kernels.vector import Vec
 from qcandle.quant.block import Bits, Block, BlockWriter, Index
 
 GROUP = 32  # columns that share one scale of the activations

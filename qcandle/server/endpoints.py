@@ -15,7 +15,7 @@ from qcandle.errors import InputError, QcandleError
 from qcandle.generation import scoring
 from qcandle.generation.request import Request
 from qcandle.model import Model
-from qcandle.models.context import Context
+from qcandle.runtime.context import Context
 from qcandle.server import schemas, tools
 from qcandle.server.choices import ChatChoice, Choice, TextChoice
 from qcandle.server.engine import Job

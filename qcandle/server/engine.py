@@ -9,10 +9,10 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
-from qcandle.cpu.plan import sharing_the_gil
+from qcandle.backends.cpu.plan import sharing_the_gil
 from qcandle.generation.batching import advance
 from qcandle.generation.request import Request
-from qcandle.models.context import Context, shared_length
+from qcandle.runtime.context import Context, shared_length
 
 _END: Any = object()
 _WORTH_TAKING = 128  # shared tokens, for which another conversation's context is given up

@@ -8,7 +8,7 @@ import pytest
 from support import tiny
 
 from qcandle.convert.recipes import FILE_TYPES, choose_types
-from qcandle.quant.tensor import from_array
+from qcandle.tensor.qtensor import from_array
 
 SHAPES = {  # variant, width, heads
     "dense": ("llama-rope-freqs-long", 256, 8),

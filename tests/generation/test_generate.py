@@ -14,9 +14,9 @@ from support import references, talker, tiny
 import qcandle
 from qcandle import QcandleError
 from qcandle.generation.sampling import Sampler, Sampling
+from qcandle.generation.selection import Selector
 from qcandle.generation.stopping import StopFilter
-from qcandle.models.runner import Runner
-from qcandle.nn.selection import Selector
+from qcandle.runtime.runner import Runner
 
 ENDLESS = {"logit_bias": {talker.END: -np.inf}}
 ASCII = {"logit_bias": dict.fromkeys([*range(33), *range(127, 263)], -np.inf)}

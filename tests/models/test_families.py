@@ -11,8 +11,8 @@ from support import references, tiny
 
 import qcandle
 import qcandle.model
-from qcandle.models.context import Feed, step
 from qcandle.models.families import FAMILIES, read_config
+from qcandle.runtime.context import Feed, step
 
 EXPECTED = np.load(Path(__file__).with_name("expected.npz"))
 LIMIT = 1e-5
@@ -137,7 +137,7 @@ def test_rewinding_and_copying_are_exact(name, quantized_path_of):
 @pytest.mark.parametrize("name", ["llama", "qwen35"])
 def test_a_context_survives_an_interrupted_step(name, quantized_path_of, monkeypatch):
     model, ids = qcandle.load(quantized_path_of(name)), tiny.token_ids(name)
-    context, run = model.context(), qcandle.cpu.plan.Plan.run
+    context, run = model.context(), qcandle.backends.cpu.plan.Plan.run
     context.feed(ids[:50])
 
     def interrupted(plan):
@@ -145,7 +145,7 @@ def test_a_context_survives_an_interrupted_step(name, quantized_path_of, monkeyp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(qcandle.cpu.plan.Plan, "run", interrupted)
+        patch.setattr(qcandle.backends.cpu.plan.Plan, "run", interrupted)
         with pytest.raises(KeyboardInterrupt):
             context.feed([5, 6, 7])
     np.testing.assert_array_equal(context.feed(ids[50:60]), model.context().feed(ids[:60]))

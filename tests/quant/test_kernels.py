@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from support import references
 
 import qcandle
-from qcandle.cpu.memory import Arena
-from qcandle.cpu.plan import Plan
-from qcandle.quant.activations import prepare
+from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.products.activations import prepare
+from qcandle.backends.cpu.products.matmul import project
+from qcandle.backends.cpu.products.matrix import expand_rows
+from qcandle.kernels.memory import Arena
 from qcandle.quant.format import Format, Quantized
 from qcandle.quant.formats import BY_NAME
-from qcandle.quant.matmul import project
-from qcandle.quant.matrix import expand_rows
 
 NAMES = [name for name, dtype in BY_NAME.items() if isinstance(dtype, Format)]
 QUANTIZED = [name for name in NAMES if isinstance(BY_NAME[name], Quantized)]

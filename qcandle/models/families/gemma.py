@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from qcandle.backends.cpu.layers.rope import RopeConfig
 from qcandle.models.config import Config, LayerConfig
 from qcandle.models.keys import Keys
-from qcandle.nn.rope import RopeConfig
 
 
 def _gemma(keys: Keys, *, period: int, window: int | None, local_rope: RopeConfig, layers_of_27b: int) -> Config:

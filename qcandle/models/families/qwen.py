@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from qcandle.backends.cpu.layers.recurrent import DeltaShape
 from qcandle.models.config import Config, LayerConfig, Mixer
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
-from qcandle.nn.recurrent import DeltaShape
 
 
 def qwen2(keys: Keys) -> Config:

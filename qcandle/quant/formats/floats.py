@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from qcandle.cpu.maths import to_half
-from qcandle.cpu.vector import Vec
+from qcandle.kernels.maths import to_half
+from qcandle.kernels.vector import Vec
 from qcandle.quant.block import layout
 from qcandle.quant.format import Floats
 

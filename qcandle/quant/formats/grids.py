@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.cpu.maths import count_ones, from_half
-from qcandle.cpu.packed import look_up
-from qcandle.cpu.tables import gather
-from qcandle.cpu.vector import Vec, concatenate
+from qcandle.kernels.maths import count_ones, from_half
+from qcandle.kernels.packed import look_up
+from qcandle.kernels.tables import gather
+from qcandle.kernels.vector import Vec, concatenate
 from qcandle.quant.block import EACH_BYTE, Bits, Block, Index, in_byte, layout, spread_bits
 from qcandle.quant.format import Quantized
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcandle.cpu.vector import Vec
+from qcandle.kernels.vector import Vec
 from qcandle.quant.block import Bits, Block, Index, in_byte, layout
 from qcandle.quant.format import Quantized
 

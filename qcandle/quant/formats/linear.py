@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from qcandle.cpu.control import loop
-from qcandle.cpu.memory import View
-from qcandle.cpu.vector import Vec
+from qcandle.kernels.control import loop
+from qcandle.kernels.memory import View
+from qcandle.kernels.vector import Vec
 from qcandle.quant.block import Bits, Block, BlockWriter, Index, layout
 from qcandle.quant.format import Quantized
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from qcandle.cpu.packed import look_up
-from qcandle.cpu.vector import Vec, constant, where
+from qcandle.kernels.packed import look_up
+from qcandle.kernels.vector import Vec, constant, where
 from qcandle.quant.block import Bits, Block, Index, in_byte, layout
 from qcandle.quant.format import Quantized
 from qcandle.quant.formats.k_quants import KQuant, planes

@@ -1,0 +1,1 @@
+"""The devices that a graph runs on."""

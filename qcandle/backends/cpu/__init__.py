@@ -1,0 +1,1 @@
+"""The default device: traced vector kernels, recorded in plans and replayed by a pool of threads."""

@@ -1,0 +1,99 @@
+"""Attention to one segment of the cache, inside a kernel.
+
+Each segment gets a fresh softmax, and a query's segments are merged in ascending order. Hidden keys add exact
+zeros. So a query's result does not depend on which other queries are computed beside it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from qcandle.backends.cpu.cache import SEGMENT
+from qcandle.kernels import target
+from qcandle.kernels.control import loop, when
+from qcandle.kernels.maths import exp, fma, from_half, largest, maximum, minimum, soft_cap, total
+from qcandle.kernels.memory import Int, View, local, span
+from qcandle.kernels.vector import Vec, concatenate, constant, where
+
+MOST_ROWS = 6  # queries in a register tile
+_HIDDEN, _NO_PEAK = -1e30, -1e29  # apart, so that a wholly hidden segment has no weight
+_UNROLL = 2
+
+
+class Query(NamedTuple):
+    vector: View
+    too_old: Vec  # it sees the keys after this one, counted from the segment's first,
+    last_key: Vec  # up to this one
+    partial: View
+
+
+def partial_dtype(size: int) -> np.dtype[np.void]:
+    """An unfinished softmax: the sums of exp(score - peak) * value, and of exp(score - peak)."""
+    return np.dtype([("values", "f4", size), ("peak", "f4"), ("total", "f4"), ("padding", "f4", 14)])
+
+
+def clear(partial: View) -> None:
+    partial.values[:], partial.peak[()], partial.total[()] = 0.0, _NO_PEAK, 0.0
+
+
+def _merge_totals(into: View, peak: Vec, weight: Vec) -> Vec:
+    """Return the factors that bring the old values and the new to their common peak."""
+    peaks = concatenate([into.peak[()], peak])
+    into.peak[()] = largest(peaks)
+    factors = exp(peaks - largest(peaks))
+    into.total[()] = _blend(into.total[()], weight, factors)
+    return factors
+
+
+def _blend(old: Vec, new: Vec, factors: Vec) -> Vec:
+    return fma(new, factors[1], old * factors[0])
+
+
+def merge(into: View, other: View) -> None:
+    factors = _merge_totals(into, other.peak[()], other.total[()])
+    into.values[:] = _blend(into.values[:], other.values[:], factors)
+
+
+def _multiply(left: list[View], right: View, depth: Int, columns: span, upcoming: View) -> list[Vec]:
+    """For each row of `left`, the sum over i of row[i] * right[i, columns], which are float16."""
+    sums = local(np.float32, len(left), columns.lanes)
+    for row in range(len(left)):
+        sums[row, :] = 0.0
+    for start in loop(0, depth, _UNROLL):
+        upcoming.prefetch(
+            (columns.start * right.shape[0] + start * columns.lanes) * 2, _UNROLL * columns.lanes * 2, level=2
+        )
+        for i in range(_UNROLL):
+            widened = from_half(right[start + i, columns])
+            for row, factors in enumerate(left):
+                sums[row, :] = fma(widened, factors[start + i], sums[row, :])
+    return [sums[row, :] for row in range(len(left))]
+
+
+def attend_segment(
+    query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None
+) -> None:
+    """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
+    size, width = cached.values.shape[1], target.current().lanes * target.current().registers // 8
+    tile = [query(minimum(row, count - 1)) for row in range(rows)]
+    visible = minimum(tile[-1].last_key + 1, SEGMENT)
+    scores, factors = local(np.float32, rows, SEGMENT), local(np.float32, rows, 2)
+    with when(visible > 0):
+        for key in loop(0, visible, width):
+            sums = _multiply([q.vector for q in tile], cached.keys, size, span(key, width), cached.values)
+            for row in range(rows):
+                scores[row, span(key, width)] = sums[row]
+        for index in loop(count):
+            (_, too_old, last_key, partial), key = query(index), constant(np.arange(SEGMENT), np.int32)
+            is_seen = (key > too_old.astype(np.int32)) & (key <= last_key.astype(np.int32))
+            seen = where(is_seen, scores[index, :] if cap is None else soft_cap(scores[index, :], cap), _HIDDEN)
+            peak = maximum(_NO_PEAK, largest(seen))
+            scores[index, :] = weights = exp(seen - peak)
+            factors[index, :] = _merge_totals(partial, peak, total(weights))
+        for dimension in range(0, size, width):
+            columns = span(dimension, min(width, size - dimension))
+            sums = _multiply([scores[row] for row in range(rows)], cached.values, visible, columns, upcoming.keys)
+            for row, (*_, partial) in enumerate(tile):
+                with when(count > row):
+                    partial.values[columns] = _blend(partial.values[columns], sums[row], factors[row, :])

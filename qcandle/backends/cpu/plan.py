@@ -1,0 +1,118 @@
+"""`Plan`: jobs recorded once by Python, and replayed natively as often as wanted."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from qcandle.backends.cpu.pool import JOB, TASK, shared_pool
+from qcandle.kernels.kernel import Task
+from qcandle.kernels.memory import zeros
+
+T = TypeVar("T")
+
+# In multiply-adds. Getting the GIL back from a busy thread takes 5 ms, so short plans keep it. Long ones come
+# back to Python between slices, where Ctrl-C is noticed.
+_SHORT_PLAN, _SLICE = 2e9, 3e10
+
+
+class Job(NamedTuple):
+    name: str
+    tasks: tuple[tuple[Task, int], ...]  # each with its number of units
+    cost: float
+    weight_bytes: int
+
+    @property
+    def units(self) -> int:
+        return sum(units for _, units in self.tasks)
+
+
+Profiler = Callable[[list[Job], list[float]], None]
+_may_hold_gil = ContextVar("may_hold_gil", default=True)
+_profiler: ContextVar[Profiler | None] = ContextVar("profiler", default=None)
+
+
+@contextmanager
+def profiling(profiler: Profiler) -> Iterator[None]:
+    """Call `profiler` with the jobs of every plan that runs, and the time before the first and after each."""
+    token = _profiler.set(profiler)
+    try:
+        yield
+    finally:
+        _profiler.reset(token)
+
+
+@contextmanager
+def sharing_the_gil() -> Iterator[None]:
+    """For a thread whose neighbours must stay responsive: even short plans release the GIL."""
+    token = _may_hold_gil.set(False)
+    try:
+        yield
+    finally:
+        _may_hold_gil.reset(token)
+
+
+class Plan:
+    """Not to be added to once it has run, nor run by two threads at once."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._jobs: list[Job] = []
+        self._kept: dict[Hashable, Any] = {}
+
+    def add(self, name: str, *tasks: tuple[Task, int], cost: float = 0, weight_bytes: int = 0) -> None:
+        """A job whose units, of all its tasks, may run in any order and at once. `cost` is in multiply-adds."""
+        self._jobs.append(Job(name, tasks, cost, weight_bytes))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def scratch(self, name: Hashable, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+        """A buffer, zero at first, that every layer asking by the same name shares."""
+        return self.once((name, shape), lambda: zeros(dtype, *shape))
+
+    @cached_property
+    def _address(self) -> int:
+        """Of the table of jobs that the pool reads."""
+        tasks = np.array([(t.entry, t.arguments, units) for job in self._jobs for t, units in job.tasks], TASK)
+        self._kept[TASK] = tasks
+        address, jobs = tasks.ctypes.data, []
+        for job in self._jobs:
+            jobs.append((address, job.units))
+            address += len(job.tasks) * TASK.itemsize
+        return int(self.once(JOB, lambda: np.array(jobs, JOB)).ctypes.data)
+
+    @cached_property
+    def _slices(self) -> tuple[list[tuple[int, int]], bool]:
+        slices, first, cost = [], 0, 0.0
+        for stop, job in enumerate(self._jobs, 1):
+            cost += job.cost
+            if cost >= _SLICE or stop == len(self._jobs):
+                slices.append((first, stop))
+                first, cost = stop, 0.0
+        return slices, sum(job.cost for job in self._jobs) < _SHORT_PLAN
+
+    def run(self) -> None:
+        pool, address, (slices, is_short) = shared_pool(self.threads), self._address, self._slices
+        if profiler := _profiler.get():
+            marks = [time.perf_counter()]
+            for index in range(len(self._jobs)):
+                pool.run(address, index, index + 1, hold_gil=True)
+                marks.append(time.perf_counter())
+            profiler(self._jobs, marks)
+            return
+        for first, stop in slices:
+            pool.run(address, first, stop, hold_gil=is_short and _may_hold_gil.get())
+
+
+def run_once(task: Task, units: int, threads: int, *, cost: float) -> None:
+    plan = Plan(threads)
+    plan.add("", (task, units), cost=cost)
+    plan.run()

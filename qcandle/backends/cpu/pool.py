@@ -1,0 +1,150 @@
+"""Worker threads that never return to Python.
+
+A job is a range of units. Each thread has a seat with its own share, which it works through in order so that it
+streams through memory; then it helps at the other seats. Three rules keep that safe when a thread is late:
+
+1. A seat's counter counts down, and is the last thing that the poster writes.
+2. A thread reads the job only after it has claimed a unit. It gets nothing, or a true unit of the current job.
+3. Posting, helping and waiting are one native call, so that Ctrl-C cannot land inside a job.
+"""
+
+import ctypes
+import os
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qcandle.kernels.control import Variable, call_address, loop, pause, repeat_while, when
+from qcandle.kernels.kernel import kernel
+from qcandle.kernels.memory import Int, View, view_at, zeros
+from qcandle.kernels.vector import Vec, constant
+
+TASK = np.dtype([("entry", "i8"), ("arguments", "i8"), ("units", "i8")])
+JOB = np.dtype([("tasks", "i8"), ("units", "i8")])  # the address of its first TASK, and the units of them all
+
+# Contended words get two cache lines each, since CPUs fetch lines in pairs.
+_SEAT = np.dtype({"names": ["unclaimed", "end", "tasks", "parked", "lock"], "formats": ["i8"] * 5, "itemsize": 128})
+_COUNTER = np.dtype({"names": ["count"], "formats": ["i8"], "itemsize": 128})
+_SPINS, _YIELDS = 2_000, 1_000  # an idle worker spins, then yields, then parks
+
+
+class _Shared(NamedTuple):
+    seats: Any  # seat 0 is the poster's
+    unfinished: Any
+    taken: Any
+    acquire_lock: Any  # addresses of C functions
+    release_lock: Any
+    yield_cpu: Any
+
+
+def _run_unit(tasks: Vec, unit: Vec) -> None:
+    table, index, rest = view_at(tasks, TASK, (1,)), Variable(0), Variable(unit)
+    with repeat_while(lambda: rest.value >= table.units[index.value]):
+        rest.value -= table.units[index.value]
+        index.value += 1
+    call_address(table.entry[index.value], table.arguments[index.value], rest.value)
+
+
+def _work(shared: _Shared, me: Int) -> None:
+    threads, done = shared.seats.shape[0], Variable(0)
+    for turn in loop(me, me + threads):
+        seat = shared.seats[turn % threads]
+        with repeat_while(lambda: seat.unclaimed.acquire() > 0):
+            ticket = seat.unclaimed.atomic("add", -1)
+            with when(ticket > 0):
+                _run_unit(seat.tasks[()], seat.end[()] - ticket)
+                done.value += 1
+    with when(done.value > 0):
+        shared.unfinished[0].count.atomic("add", -done.value)
+
+
+def _wait(shared: _Shared, waited: Variable) -> None:
+    waited.value += 1
+    pause()
+    with when(waited.value > _SPINS):
+        call_address(shared.yield_cpu)
+
+
+@kernel
+def _serve(me: Vec, /, shared: _Shared) -> None:
+    seat, idle = shared.seats[me], Variable(0)
+    call_address(shared.acquire_lock, seat.lock[()], 1)  # held from now on, so the next acquire waits for a poster
+    with repeat_while(lambda: constant(True, bool)):
+        with when(seat.unclaimed.acquire() > 0):
+            _work(shared, me)
+            idle.value = 0
+        _wait(shared, idle)
+        with when(idle.value > _SPINS + _YIELDS):
+            seat.parked.atomic("xchg", 1)  # a job posted just before this runs without us: no harm
+            call_address(shared.acquire_lock, seat.lock[()], 1)
+            idle.value = 0
+
+
+def _share(shared: _Shared, job: View) -> None:
+    threads, units = shared.seats.shape[0], job.units[()]
+    shared.unfinished[0].count.release(units)
+    for index in loop(threads):
+        seat, end = shared.seats[index], (index + 1) * units // threads
+        seat.tasks[()], seat.end[()] = job.tasks[()], end
+        seat.unclaimed.release(end - index * units // threads)
+    for index in loop(1, threads):
+        seat = shared.seats[index]
+        with when(seat.parked.acquire() > 0), when(seat.parked.atomic("xchg", 0) > 0):
+            call_address(shared.release_lock, seat.lock[()])
+    _work(shared, 0)
+    waited = Variable(0)
+    with repeat_while(lambda: shared.unfinished[0].count.acquire() > 0):
+        _wait(shared, waited)
+
+
+@kernel
+def _post(address: Vec, first: Vec, stop: Vec, /, shared: _Shared) -> None:
+    """Run jobs one after the other. A caller that finds the pool taken works alone."""
+    ours = shared.taken[0].count.atomic("xchg", 1).equals(0)
+    for index in loop(first, stop):
+        job = view_at(address, JOB, (1,))[index]
+        together = ours & (job.units[()] > 1) & (shared.seats.shape[0] > 1)
+        with when(together):
+            _share(shared, job)
+        with when(~together):
+            for unit in loop(job.units[()]):
+                _run_unit(job.tasks[()], unit)
+    with when(ours):
+        shared.taken[0].count.release(0)
+
+
+def _address(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        python = ctypes.pythonapi  # its plain locks need no GIL, and exist on every system
+        yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+        functions = (python.PyThread_acquire_lock, python.PyThread_release_lock, yield_cpu)
+        shared = _Shared(zeros(_SEAT, threads), zeros(_COUNTER, 1), zeros(_COUNTER, 1), *map(_address, functions))
+        self._post, self._serve = _post(shared), _serve(shared)
+        python.Py_IncRef(ctypes.py_object(self))  # workers may still read the seats while Python exits
+
+        self._post_holding_gil = self._post.function(3)
+        self._post_without_gil = self._post.function(3, hold_gil=False)
+        serve = self._serve.function(1, hold_gil=False)
+        allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_ssize_t)(("PyThread_allocate_lock", python))
+        for me in range(1, threads):
+            shared.seats["lock"][me] = allocate_lock()
+            threading.Thread(target=serve, args=(me,), name="qcandle", daemon=True).start()
+
+    def run(self, jobs: int, first: int, stop: int, *, hold_gil: bool) -> None:
+        post = self._post_holding_gil if hold_gil else self._post_without_gil
+        post(jobs, first, stop)
+
+
+_pools: dict[int, Pool] = {}
+if hasattr(os, "register_at_fork"):  # a child has none of the threads
+    os.register_at_fork(after_in_child=_pools.clear)
+
+
+def shared_pool(threads: int) -> Pool:
+    """The process's pool of that size, started on first use."""
+    return _pools.get(threads) or _pools.setdefault(threads, Pool(threads))

@@ -1,0 +1,112 @@
+"""`@kernel`: run a Python function once on symbolic arguments, and keep the machine code that it describes."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from qcandle.kernels import compiler, ir, target
+from qcandle.kernels.control import call_address
+from qcandle.kernels.memory import Int, view_at
+from qcandle.kernels.vector import Vec
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel bound to its arguments: `entry(arguments, *late)` runs it."""
+
+    entry: int
+    arguments: int  # the address of 64-bit words
+    owners: tuple[Any, ...]  # keeps the words, and all that they point to, alive
+
+    def function(self, late: int, *, hold_gil: bool = True) -> Callable[..., None]:
+        """A Python function of that many integers, which runs the task on the calling thread."""
+        prototype = ctypes.PYFUNCTYPE if hold_gil else ctypes.CFUNCTYPE
+        return partial(prototype(None, *[ctypes.c_int64] * (1 + late))(self.entry), self.arguments)
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A `Task` as another kernel sees it."""
+
+    entry: Vec
+    arguments: Vec
+
+    def __call__(self, *late: Int) -> None:
+        call_address(self.entry, self.arguments, *late)
+
+
+class kernel:
+    """The kind of a parameter says when its value is known.
+
+    Keyword-only: while compiling. Each set of values gets its own machine code.
+    Ordinary: when the kernel is called from Python, which gives a `Task` and runs nothing yet. An array
+        becomes a `View`, a number a `Vec`, a `Task` a `Callee`, and a named tuple is taken apart.
+    Positional-only: integers that whoever runs the task passes, such as the number of a unit of work.
+    """
+
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._body = body
+        self._entries: dict[Hashable, int] = {}
+
+    def __call__(self, *arguments: Any, **constants: Hashable) -> Task:
+        words: list[int] = []
+        types = tuple(_pack(argument, words) for argument in arguments)
+        key = (target.current(), types, *constants.items())
+        entry = self._entries.get(key)
+        if entry is None:
+            identity = f"{self._body.__module__}.{self._body.__name__} {types} {constants}"
+            entry = compiler.load(self._body.__name__, identity, lambda name: self.source(name, types, constants))
+            self._entries[key] = entry
+        packed = np.array(words, np.int64)
+        return Task(entry, packed.ctypes.data, (packed, arguments))
+
+    def source(self, name: str, types: tuple[Any, ...], constants: dict[str, Hashable]) -> str:
+        with ir.writing() as function:
+            late = [Vec(f"%late{i}", np.int64) for i in range(self._body.__code__.co_posonlyargcount)]
+            packed = view_at(Vec("%arguments", np.int64), np.int64, (1,))
+            words = (packed[i] for i in count())
+            self._body(*late, *(_unpack(kind, words) for kind in types), **constants)
+            return function.module(name, ", ".join(["i64 %arguments", *map(str, late)]))
+
+
+def _pack(argument: Any, words: list[int]) -> Hashable:
+    """Append an argument's words, and return its type."""
+    if isinstance(argument, np.ndarray):
+        assert argument.strides[-1] == argument.itemsize or argument.shape[-1] == 1 or not argument.size
+        words += (argument.ctypes.data, *argument.shape, *argument.strides[:-1])
+        return np.ndarray, argument.dtype, argument.ndim
+    if isinstance(argument, Task):
+        words += (argument.entry, argument.arguments)
+        return (Task,)
+    if isinstance(argument, tuple):
+        return type(argument), *(_pack(part, words) for part in argument)
+    if isinstance(argument, float):
+        words += struct.unpack("q", struct.pack("d", argument))
+        return (float,)
+    if argument is None:
+        return (None,)
+    words.append(argument)
+    return (int,)
+
+
+def _unpack(kind: Any, words: Iterator[Vec]) -> Any:
+    head, *details = kind
+    if head is np.ndarray:
+        dtype, rank = details
+        address, *sizes = (next(words) for _ in range(2 * rank))
+        return view_at(address, dtype, tuple(sizes[:rank]), (*sizes[rank:], dtype.itemsize))
+    if head is Task:
+        return Callee(next(words), next(words))
+    if head is float:
+        return next(words).view(np.float64).astype(np.float32)
+    if head is int:
+        return next(words)
+    return head and head(*(_unpack(part, words) for part in details))

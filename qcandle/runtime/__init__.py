@@ -1,0 +1,1 @@
+"""Running a model: `Runner`, and the `Context` that holds one text."""

@@ -1,0 +1,1 @@
+"""`QTensor`, and `quantize`."""

@@ -1,0 +1,183 @@
+"""The quantizer of every integer format, derived from where the format keeps its bits. Each lane is one row."""
+
+from typing import Any
+
+import numpy as np
+
+from qcandle.backends.cpu.products.tiles import interleave_block, tile_sources
+from qcandle.kernels import target
+from qcandle.kernels.control import Variable, loop, when
+from qcandle.kernels.kernel import kernel
+from qcandle.kernels.maths import any_lane, clip, fma, from_half, minimum, rounded, sqrt, to_half
+from qcandle.kernels.memory import Int, View, local, span, view_at
+from qcandle.kernels.vector import Vec, constant, where
+from qcandle.quant.block import BlockWriter, tile_layout
+from qcandle.quant.format import GROUP, Floats, Quantized
+from qcandle.quant.formats.k_quants import KQuant
+from qcandle.quant.formats.tables import Tabulated
+from qcandle.tensor.fitting import Best, Group, extremes, fit, ratio, squared_error
+
+_STEP_TRIALS = 6
+NOT_FINITE, TOO_LARGE = 0, 1  # indices of flags
+FLOAT_RUN = 1 << 14  # weights in a unit of `encode_floats`
+
+
+def _flag(flags: View, which: int, values: Vec) -> None:
+    with when(any_lane(~(abs(values) < np.inf))):
+        flags[which] = 1
+
+
+class _Encoder:
+    def __init__(self, format: Quantized, values: View, importance: View | None, flags: View) -> None:
+        self.importance = importance
+        self.format, self.values, self.flags, self.lanes = format, values, flags, values.shape[1]
+        self.codes, self.costs = local(np.int32, *values.shape), local(np.float32, *values.shape)
+        self.out = BlockWriter(local(tile_layout(format.block, self.lanes)))
+
+    def store(self, field: str, value: Vec) -> Vec:
+        """Return the value as it will be read back."""
+        stored = self.out.put_float(field, value)
+        _flag(self.flags, TOO_LARGE, stored)
+        return stored
+
+    def group(self, index: Int) -> Group:
+        size = self.format.group
+        return Group(self.values.skip(index * size), self.costs.skip(index * size), size)
+
+    def round_plainly(self) -> None:
+        """The arithmetic of ggml's reference quantizers, step for step, so that the bytes are the same."""
+        format = self.format
+        least, greatest, peak = extremes(self.values, format.columns)
+        low, high = format.code_range
+        d = (greatest - least) / high if format.has_offset else abs(peak) / high if low < 0 else peak / -format.zero
+        self.store("d", d)
+        if format.has_offset:
+            self.store("m", least)
+        inverse = ratio(1.0, d)
+        for column in loop(format.columns):
+            scaled = (self.values[column, :] - least if format.has_offset else self.values[column, :]) * inverse
+            if low < 0:  # halves round away from zero
+                whole = scaled.astype(np.int32)
+                self.codes[column, :] = whole + ((scaled - whole.astype(np.float32)) * 2.0).astype(np.int32)
+            else:
+                self.codes[column, :] = minimum((scaled + (format.zero + 0.5)).astype(np.int32), high)
+        format.put_sums(self.out, self.codes, d)
+
+    def weigh(self) -> None:
+        """An error counts for more in an important column, and somewhat more in a large weight."""
+        columns, squares = self.format.columns, self.group(0).zero()
+        peak = abs(extremes(self.values, columns)[2])
+        for column in loop(columns):
+            relative = ratio(self.values[column, :], peak)
+            squares.value = fma(relative, relative, squares.value)
+        for column in loop(columns):
+            relative = ratio(self.values[column, :], peak)
+            cost = sqrt(fma(relative, relative, squares.value * ((1 if self.importance is None else 2) / columns)))
+            self.costs[column, :] = cost if self.importance is None else cost * self.importance[column]
+
+    def round_group(self, index: Int, scale: Vec, offset: Vec) -> None:
+        inverse = ratio(1.0, scale)
+        for column in loop(index * self.format.group, (index + 1) * self.format.group):
+            self.codes[column, :] = self.format.code_for((self.values[column, :] + offset) * inverse)
+
+    def search(self) -> None:
+        """A block with one scale."""
+        scale, offset = fit(self.format, self.group(0), any_offset=True)
+        offset = -self.store("m", -offset) if self.format.has_offset else offset
+        self.round_group(0, self.store("d", scale), offset)
+
+    def _multiples(self, format: KQuant, index: Vec, fits: tuple[View, View], d: Vec, dmin: Vec) -> Best:
+        """The best of the multiples of `d` and `dmin` that lie around a group's free fit."""
+        low, high = format.scale_range
+        near_scale, near_offset = rounded(ratio(fits[0][index, :], d)), rounded(ratio(fits[1][index, :], dmin))
+        best = Best(clip(near_scale, low, high), clip(near_offset, 0, high))
+        for trial in loop(9 if format.has_offset else 3):
+            scale = clip(near_scale + (trial % 3 - 1).astype(np.float32), low, high)
+            offset = clip(near_offset + (trial // 3 - 1).astype(np.float32), 0, high)
+            best.offer(squared_error(format, self.group(index), d * scale, dmin * offset), scale, offset)
+        return best
+
+    def _refitted(self, step: Vec, fits: View, limits: tuple[int, int]) -> Vec:
+        """The step whose multiples come closest to the fits, above all in the groups that count most."""
+        products, squares = self.group(0).zero(), self.group(0).zero()
+        for index in loop(fits.shape[0]):
+            cost, multiple = self.group(0).zero(), clip(rounded(ratio(fits[index, :], step)), *limits)
+            for column in loop(self.format.group):
+                cost.value += self.group(index).costs[column, :]
+            products.value += cost.value * multiple * fits[index, :]
+            squares.value += cost.value * multiple * multiple
+        return ratio(products.value, squares.value)
+
+    def search_groups(self, format: KQuant) -> None:
+        """Fit each group freely. Then try a few `d` and `dmin` that put the largest fits near the last multiple."""
+        count, (low, high) = format.columns // format.group, format.scale_range
+        fits = scales, offsets = local(np.float32, count, self.lanes), local(np.float32, count, self.lanes)
+        for index in loop(count):
+            scales[index, :], offsets[index, :] = fit(format, self.group(index), any_offset=False)
+        steps = extremes(scales, count)[2] / (low or high), extremes(offsets, count)[1] / high
+        best = Best(*steps)
+        for trial in loop(_STEP_TRIALS):
+            stretch, error = 1.0 + (2 - trial).astype(np.float32) * (0.5 / high), self.group(0).zero()
+            d, dmin = (
+                from_half(to_half(where(trial > 0, self._refitted(step * stretch, free, format.scale_range), step)))
+                for step, free in zip(steps, fits, strict=True)
+            )
+            for index in loop(count):
+                error.value += self._multiples(format, index, fits, d, dmin).error
+            best.offer(error.value, d, dmin)
+        d, dmin = best.values
+        d, dmin = self.store("d", d), self.store("dmin", dmin) if format.has_offset else dmin
+        for index in loop(count):
+            scales[index, :], offsets[index, :] = scale, offset = self._multiples(format, index, fits, d, dmin).values
+            self.round_group(index, d * scale, dmin * offset)
+        for group in range(count):
+            self.out.put_number(scales[group, :].astype(np.int32) + format.scale_zero, *format.scale_bits(group))
+            if format.has_offset:
+                self.out.put_number(offsets[group, :].astype(np.int32), *format.offset_bits(group))
+
+    def pack(self) -> View:
+        for word in range(self.format.columns // 4):
+            self.out.put_bytes([self.codes[4 * word + byte, :] for byte in range(4)], *self.format.code_bits(word))
+        return self.out.finish()
+
+
+def _copy_lane(tile: View, lane: Vec, out: View) -> None:
+    for name in out.dtype.names or ():
+        source, field = getattr(tile, name), getattr(out, name)
+        for element in range(field.shape[0]):
+            field[element, 0] = source[element, lane]
+
+
+@kernel
+def encode(tile: Vec, /, groups: Any, importance: Any, out: Any, flags: Any, *, format: Quantized) -> None:
+    """groups: (rows, groups in a row) of F32 blocks; importance: (columns,) or None; out: (rows, blocks in a row)."""
+    lanes, parts = target.current().tile_rows, format.columns // GROUP
+    sources, scratch = tile_sources(groups, tile, lanes), local(tile_layout(groups.dtype, lanes), parts)
+    values = view_at(scratch.address, np.float32, (format.columns, lanes))
+    for block in loop(out.shape[1]):
+        for part in loop(parts):
+            interleave_block(sources, block * parts + part, scratch[part])
+        zeros = Variable(constant(0, np.float32, lanes))
+        for column in loop(format.columns):
+            zeros.value = fma(values[column, :], 0.0, zeros.value)
+        _flag(flags, NOT_FINITE, zeros.value)
+        encoder = _Encoder(format, values, importance and importance.skip(block * format.columns), flags)
+        is_linear = not isinstance(format, KQuant | Tabulated)
+        if is_linear and (importance is None or format.code_range[0] < 0):  # eight bits leave a search nothing to gain
+            encoder.round_plainly()
+        else:
+            encoder.weigh()
+            encoder.search_groups(format) if isinstance(format, KQuant) else encoder.search()
+        packed = encoder.pack()
+        for lane in loop(minimum(lanes, out.shape[0] - tile * lanes)):
+            _copy_lane(packed, lane, out[tile * lanes + lane, block])
+
+
+@kernel
+def encode_floats(unit: Vec, /, values: Any, out: Any, flags: Any, *, format: Floats) -> None:
+    """Both arrays are flat, and whole groups long."""
+    for start in loop(unit * FLOAT_RUN, minimum((unit + 1) * FLOAT_RUN, values.shape[0]), GROUP):
+        x = values[span(start, GROUP)]
+        _flag(flags, NOT_FINITE, x)
+        out[span(start, GROUP)] = narrow = format.narrowed(x)
+        _flag(flags, TOO_LARGE, format.widened(narrow))
