@@ -39,13 +39,17 @@ class LlamaCpp:
 
     def decode_together(self, ids: list[int], steps: int, *, flash_attention: bool) -> None:
         """Feed each of several empty texts its token, in one batch, that many times."""
-        context, batch = self._contexts[flash_attention], llama_cpp.llama_batch_init(len(ids), 0, 1)
+        context = self._contexts[flash_attention]
+        batch = llama_cpp.llama_batch_init(len(ids), 0, 1)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
         batch.n_tokens = len(ids)
         for position in range(steps):
             for text, token in enumerate(ids):
-                batch.token[text], batch.pos[text], batch.logits[text] = token, position, True
-                batch.n_seq_id[text], batch.seq_id[text][0] = 1, text
+                batch.token[text] = token
+                batch.pos[text] = position
+                batch.logits[text] = True
+                batch.n_seq_id[text] = 1
+                batch.seq_id[text][0] = text
             if status := llama_cpp.llama_decode(context, batch):
                 raise SystemExit(f"llama_decode failed with {status}")
         llama_cpp.llama_batch_free(batch)

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from statistics import median
 
 COLUMNS = ("path", "k_dim", "ns_run", "ns_elt", "rows", "tokens", "type", "threads", "speedup_over_material", "cpu")
-ROUNDS, TURN_SECONDS = 5, 0.03
+ROUNDS = 5
+TURN_SECONDS = 0.03
 SETTLE_SECONDS = 0.005  # after a turn, until that path's threads have stopped spinning
 
 
@@ -31,7 +32,8 @@ def configure_blas(threads: int) -> None:
 def turn(run: Callable[[], object]) -> list[int]:
     time.sleep(SETTLE_SECONDS)
     run()
-    times, deadline = [], time.perf_counter() + TURN_SECONDS
+    times = []
+    deadline = time.perf_counter() + TURN_SECONDS
     while not times or time.perf_counter() < deadline:
         start = time.perf_counter_ns()
         run()
@@ -44,7 +46,8 @@ def measure(type_name: str, rows: int, k_dim: int, tokens: int, threads: int) ->
     from random_weights import random_tensor
 
     w = random_tensor(type_name, rows, k_dim)
-    x, expanded = np.random.default_rng(0).standard_normal((tokens, k_dim), np.float32), w.dequantize(threads=threads)
+    x = np.random.default_rng(0).standard_normal((tokens, k_dim), np.float32)
+    expanded = w.dequantize(threads=threads)
     paths = {
         "material": lambda: x @ w.dequantize(threads=threads).T,
         "fused": lambda: w.matmul_t(x, threads=threads),
@@ -83,7 +86,8 @@ def main() -> None:
             for k_dim in options.k_dim:
                 times = measure(options.type, options.rows, k_dim, tokens, threads)
                 for path, ns in times.items():
-                    each, speedup = f"{ns / (options.rows * k_dim * tokens):.6f}", f"{times['material'] / ns:.2f}"
+                    each = f"{ns / (options.rows * k_dim * tokens):.6f}"
+                    speedup = f"{times['material'] / ns:.2f}"
                     cells = (path, k_dim, round(ns), each, options.rows, tokens, options.type, threads, speedup)
                     print(*cells, describe(), sep="\t", flush=True)
     except QcandleError as error:

@@ -34,7 +34,9 @@ SHAPES: dict[str, tuple[str, dict[str, int]]] = {  # (architecture, sizes)
 
 def random_tensor(type_name: str, *shape: int) -> qcandle.QTensor:
     """Quantized normal weights, or for a type that has no quantizer, random codes under moderate scales."""
-    random, dtype, rows = np.random.default_rng(shape), named(type_name), int(np.prod(shape[:-1]))
+    random = np.random.default_rng(shape)
+    dtype = named(type_name)
+    rows = int(np.prod(shape[:-1]))
     if dtype in WRITABLE:
         distinct = qcandle.quantize(
             random.standard_normal((min(rows, 4099), shape[-1]), np.float32) * shape[-1] ** -0.5, dtype
@@ -50,7 +52,9 @@ def random_tensor(type_name: str, *shape: int) -> qcandle.QTensor:
 
 
 def _shapes(architecture: str, n: dict[str, int]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    width, queries, keys = n["width"], n["heads"] * n["size"], n["kv"] * n["size"]
+    width = n["width"]
+    queries = n["heads"] * n["size"]
+    keys = n["kv"] * n["size"]
     yield from {"token_embd": (n["vocabulary"], width), "output_norm": (width,)}.items()
     yield from {"output": (n["vocabulary"], width)}.items() if architecture in ("llama", "qwen3moe") else ()
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_output": (width, queries)}

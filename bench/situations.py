@@ -52,11 +52,13 @@ def four_tokens(path: Path) -> Figures:
 
 
 def sampling(path: Path) -> Figures:
-    request, spent = qcandle.load(path)._request(PASSAGE, {"max_tokens": 256, "seed": 0}), [0.0, 0.0]
+    request = qcandle.load(path)._request(PASSAGE, {"max_tokens": 256, "seed": 0})
+    spent = [0.0, 0.0]
     request.begin()
     request.take(feed := request.next_feed(512, may_guess=False), step([feed]))
     while not request.answer.finish_reason:
-        start, feed = time.perf_counter(), request.next_feed(1, may_guess=False)
+        start = time.perf_counter()
+        feed = request.next_feed(1, may_guess=False)
         logits = step([feed])
         spent[1] += time.perf_counter() - start
         spent[0] += seconds(lambda: request.take(feed, logits))
@@ -64,7 +66,8 @@ def sampling(path: Path) -> Figures:
 
 
 def neighbours(path: Path) -> Figures:
-    model, single = qcandle.load(path), qcandle.load(path, threads=1)
+    model = qcandle.load(path)
+    single = qcandle.load(path, threads=1)
     generate = timed(model.generate, PASSAGE[:40], max_tokens=64, seed=0, speculate=False)
 
     def beside_a_process() -> float:
@@ -112,10 +115,8 @@ def start_up(path: Path) -> Figures:
         with tempfile.TemporaryDirectory() as empty:
             return warm(QCANDLE_CACHE_DIR=empty)
 
-    warm, numba = (
-        partial(run, "-m", "qcandle", "run", path, "--prompt", "Hi", "-n", 1),
-        partial(run, "-c", "import numba"),
-    )
+    warm = partial(run, "-m", "qcandle", "run", path, "--prompt", "Hi", "-n", 1)
+    numba = partial(run, "-c", "import numba")
     return {
         "start / import numba": ratio(warm, numba),
         "first start / import numba": ratio(cold, numba, 3),
@@ -150,14 +151,16 @@ def memory(path: Path) -> Figures:
 
 
 def scoring(path: Path) -> Figures:
-    model, endings = qcandle.load(path), [IDS[600 + 3 * n : 603 + 3 * n] for n in range(4)]
+    model = qcandle.load(path)
+    endings = [IDS[600 + 3 * n : 603 + 3 * n] for n in range(4)]
     return {
         "4 continuations / 1": ratio(timed(model.score, IDS[:500], endings), timed(model.score, IDS[:500], endings[:1]))
     }
 
 
 def adapter(path: Path) -> Figures:
-    file, random = qcandle.open(path), np.random.default_rng(0)
+    file = qcandle.open(path)
+    random = np.random.default_rng(0)
     shapes = {name: t.shape for name, t in file.tensors.items() if name.startswith("blk") and len(t.shape) == 2}
     factors = {f"{name}.lora_a": (16, shape[1]) for name, shape in shapes.items()}
     factors |= {f"{name}.lora_b": (shape[0], 16) for name, shape in shapes.items()}
@@ -176,10 +179,8 @@ def batching(path: Path) -> Figures:
     """The second figure needs llama-cpp-python."""
     from llama_peer import LlamaCpp
 
-    model, peer = (
-        qcandle.load(path),
-        LlamaCpp(path, length=2048, threads=qcandle.load(path, mmap=True)._runner.threads, texts=8),
-    )
+    model = qcandle.load(path)
+    peer = LlamaCpp(path, length=2048, threads=qcandle.load(path, mmap=True)._runner.threads, texts=8)
     endless = {
         "max_tokens": 64,
         "seed": 0,
@@ -199,8 +200,10 @@ def batching(path: Path) -> Figures:
 
 def speculation(path: Path) -> Figures:
     """The prompt is read beforehand. Random weights do not copy by themselves, so one case makes them."""
-    model, figures = qcandle.load(path), {}
-    copy, passage = f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:22]}", model.tokenizer.encode(PASSAGE)
+    model = qcandle.load(path)
+    figures = {}
+    copy = f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:22]}"
+    passage = model.tokenizer.encode(PASSAGE)
 
     def force_a_copy(ids: list[int], logits: Any) -> Any:
         logits[ids[-len(passage)]] += 1000

@@ -23,7 +23,8 @@ SETTLE_SECONDS = 0.2  # lets the other engine's threads stop spinning
 def compare(path: Path, workload: Workload, threads: int, rounds: int, mmap: bool) -> None:
     from llama_peer import LlamaCpp
 
-    model, peer = qcandle.load(path, threads=threads, mmap=mmap), LlamaCpp(path, length=sum(workload), threads=threads)
+    model = qcandle.load(path, threads=threads, mmap=mmap)
+    peer = LlamaCpp(path, length=sum(workload), threads=threads)
     engines: dict[str, Callable[[], Callable[[list[int]], object]]] = {
         "qcandle": lambda: model.context(max_length=sum(workload)).feed,
         "on": lambda: peer.fresh_feed(flash_attention=True),

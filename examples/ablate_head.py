@@ -6,7 +6,9 @@ import numpy as np
 
 import qcandle
 
-PROMPT, ANSWER, NAME = "The capital of France is", " Paris", "blk.0.attn_output.weight"
+PROMPT = "The capital of France is"
+ANSWER = " Paris"
+NAME = "blk.0.attn_output.weight"
 
 with qcandle.open(sys.argv[1]) as file:
     heads = file.metadata[f"{file.metadata['general.architecture']}.attention.head_count"]

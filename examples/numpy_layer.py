@@ -5,7 +5,8 @@ import numpy as np
 import qcandle
 
 random = np.random.default_rng(0)
-weights, x = random.standard_normal((512, 1024), np.float32), random.standard_normal((8, 1024), np.float32)
+weights = random.standard_normal((512, 1024), np.float32)
+x = random.standard_normal((8, 1024), np.float32)
 
 w = qcandle.quantize(weights, "Q6_K")
 y = x @ w.T  # fused: `w` is never expanded

@@ -68,7 +68,8 @@ class _Tally:
 
 def _tallies(model: Model, workload: Workload, vocabulary_size: int) -> list[tuple[_Tally, float]]:
     """For the prompt and for generation: the tally, and the seconds on the wall less the profiler's own."""
-    (earlier, prompt, generated), found = workload.ids(vocabulary_size), []
+    (earlier, prompt, generated) = workload.ids(vocabulary_size)
+    found = []
     context = model.context(max_length=sum(workload))
     if earlier:
         context.feed(earlier)
@@ -85,25 +86,31 @@ def _tallies(model: Model, workload: Workload, vocabulary_size: int) -> list[tup
 
 
 def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profile: bool, progress: Progress) -> Report:
-    compiles, start = list[float](), time.perf_counter()
+    compiles = list[float]()
+    start = time.perf_counter()
     with compiler.observing(compiles.append):
         model = load()
-        load_seconds, runner = time.perf_counter() - start - sum(compiles), model.context()._runner
-        decoder, threads = runner.decoder, runner.threads
+        load_seconds = time.perf_counter() - start - sum(compiles)
+        runner = model.context()._runner
+        decoder = runner.decoder
+        threads = runner.threads
         measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), decoder.vocabulary_size)
     rates = []
     for done in range(rounds):
         progress("measure", done, rounds)
         rates.append(measure(model.context(max_length=sum(workload)).feed, workload, decoder.vocabulary_size))
     tallies = _tallies(model, workload, decoder.vocabulary_size)
-    memory, arithmetic = machine.memory_ceiling(threads), machine.arithmetic_ceiling(threads)
+    memory = machine.memory_ceiling(threads)
+    arithmetic = machine.arithmetic_ceiling(threads)
 
     def phase(index: int, before: int, tokens: int, step: int) -> Phase:
-        series, (tally, wall) = [rate[index] for rate in rates], tallies[index]
+        series = [rate[index] for rate in rates]
+        (tally, wall) = tallies[index]
         positions_read = sum(before + min(end, tokens) for end in range(step, tokens + step, step))
         seconds = tokens / median(series)
         traffic = (tally.weight_bytes + positions_read * decoder.config.cache_bytes_per_token) / seconds
-        work, by_job = tally.multiply_adds / seconds, tally.profile(wall, tokens if index else 1) if profile else None
+        work = tally.multiply_adds / seconds
+        by_job = tally.profile(wall, tokens if index else 1) if profile else None
         shares = traffic / 1e9, traffic / memory, work / 1e9, work / arithmetic
         return Phase(tokens, median(series), min(series), max(series), *shares, by_job)
 

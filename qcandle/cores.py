@@ -35,7 +35,8 @@ def usable_cores(allowed: set[int], root: Path) -> int:
 
 def _quotas(root: Path) -> list[int]:
     """Every limit on this process's cgroup and its ancestors, in whole CPUs, for cgroup v2 and v1."""
-    mount, quotas = root / "sys/fs/cgroup", []
+    mount = root / "sys/fs/cgroup"
+    quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))

@@ -46,7 +46,8 @@ class Model:
     """Weights that never change. Threads may share one."""
 
     def __init__(self, metadata: Mapping[str, Any], runner: Runner) -> None:
-        self._metadata, self._config = metadata, runner.decoder.config
+        self._metadata = metadata
+        self._config = runner.decoder.config
         self._runner: Runner | None = runner
         self._sampling = Sampling.from_metadata(metadata)
 
@@ -137,7 +138,8 @@ class Model:
 
     def score(self, prompt: Prompt, continuations: Iterable[Text]) -> list[scoring.Score]:
         """How likely each continuation is after the prompt, which is read once."""
-        context, prompt = self.context(), prompt if isinstance(prompt, str) else self._encode(prompt, {})
+        context = self.context()
+        prompt = prompt if isinstance(prompt, str) else self._encode(prompt, {})
         joined = [
             self._joined(prompt, continuation) for continuation in _listed(continuations, "continuations is a list")
         ]
@@ -183,7 +185,8 @@ def load(
 
     `metadata` and `tensors` are merged over the file's, and None removes an entry. `adapters` maps paths to scales.
     """
-    threads, progress = thread_count(threads), progress or silent
+    threads = thread_count(threads)
+    progress = progress or silent
     if not all(isinstance(given, Mapping | None) for given in (metadata, tensors, adapters)):
         raise InputError("metadata, tensors and adapters are dictionaries")
     with compiler.reporting(progress), model_file.open(resolve(source, progress, threads)) as file:

@@ -37,13 +37,17 @@ class Generate:
         **options: Unpack[Options],
     ) -> None:
         self._model = load(model, **{"threads": _worker_threads(), **(load_options or {})})
-        self._column, self._chat, self._parallel, self._options = column, chat, parallel, options
+        self._column = column
+        self._chat = chat
+        self._parallel = parallel
+        self._options = options
         self._model._request([0], options)  # a bad option is the job's error, not every row's
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         if self._column not in batch:
             raise InputError(f"the dataset has no column {self._column!r}; it has {', '.join(batch)}")
-        prompts, rows = batch[self._column], {}
+        prompts = batch[self._column]
+        rows = {}
         added = {name: np.full(len(prompts), "", object) for name in ("text", "finish_reason", "error")}
 
         def requests() -> Any:
@@ -56,7 +60,9 @@ class Generate:
                     added["error"][row] = str(error)
 
         for request, error in run_all(requests(), self._parallel):
-            row, done = rows.pop(request), request.answer.completion()
-            added["text"][row], added["finish_reason"][row] = done.text, "" if error else done.finish_reason
+            row = rows.pop(request)
+            done = request.answer.completion()
+            added["text"][row] = done.text
+            added["finish_reason"][row] = "" if error else done.finish_reason
             added["error"][row] = str(error or "")
         return {**batch, **added}

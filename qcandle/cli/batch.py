@@ -74,7 +74,9 @@ def batch(
     """Answer every line of a JSON Lines file. After a kill, the same command goes on where it stopped."""
     from qcandle.generation.batching import run_all
 
-    lines, defaults, failures = _lines(source), generating.options(), 0
+    lines = _lines(source)
+    defaults = generating.options()
+    failures = 0
     origins: dict[Request, tuple[int, dict[str, Any]]] = {}
 
     def record(number: int, label: dict[str, Any], fields: dict[str, Any]) -> None:

@@ -66,7 +66,8 @@ class Reporter:
     """A progress callback: a bar on a terminal, and elsewhere a line when a stage first begins."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self._quiet, self._bar = quiet, None
+        self._quiet = quiet
+        self._bar = None
         self._tasks: dict[str, Any] = {}
 
     def __call__(self, stage: str, done: int, total: int) -> None:
@@ -83,7 +84,8 @@ class Reporter:
 
         bar: Any = self._bar or Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
         if self._bar is None:
-            self._bar, self._tasks = bar, {}
+            self._bar = bar
+            self._tasks = {}
             bar.start()
         if stage not in self._tasks:
             self._tasks[stage] = bar.add_task(_STAGES[stage], total=total or None)

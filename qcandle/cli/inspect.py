@@ -11,7 +11,8 @@ import qcandle
 from qcandle.cli import console, options
 from qcandle.errors import InputError, QcandleError
 
-_SHOWN_ITEMS, _SHOWN_CHARACTERS = 6, 100
+_SHOWN_ITEMS = 6
+_SHOWN_CHARACTERS = 100
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
@@ -46,7 +47,8 @@ def _entry(name: str, tensor: "qcandle.QTensor") -> dict[str, Any]:
 def _overview(file: "qcandle.ModelFile") -> dict[str, Any]:
     from qcandle.models.families import read_config
 
-    size, weights = sum(t.nbytes for t in file.tensors.values()), sum(prod(t.shape) for t in file.tensors.values())
+    size = sum(t.nbytes for t in file.tensors.values())
+    weights = sum(prod(t.shape) for t in file.tensors.values())
     memory = {"weights_bytes": size}
     with suppress(QcandleError):  # the cache's size is known for the architectures that qcandle runs
         config = read_config(file.metadata)
@@ -78,9 +80,12 @@ def _print_overview(found: dict[str, Any]) -> None:
 def _statistics(name: str, tensor: "qcandle.QTensor") -> dict[str, Any]:
     import numpy as np
 
-    data, columns = tensor.data, tensor.shape[-1]
-    rows, step = qcandle.QTensor(data, tensor.dtype, (len(data), columns)), max(1, _WEIGHTS_AT_ONCE // max(1, columns))
-    parts, zeros = [], 0  # (count, mean, variance, least, greatest) of the finite values in each run of rows
+    data = tensor.data
+    columns = tensor.shape[-1]
+    rows = qcandle.QTensor(data, tensor.dtype, (len(data), columns))
+    step = max(1, _WEIGHTS_AT_ONCE // max(1, columns))
+    parts = []  # (count, mean, variance, least, greatest) of the finite values in each run of rows
+    zeros = 0
     for start in range(0, len(rows) if columns else 0, step):
         values = np.asarray(rows[start : start + step], np.float64)
         values = values[np.isfinite(values)]
@@ -105,7 +110,8 @@ def inspect(
     from qcandle.convert.sources import open_source
 
     with console.Reporter() as progress:
-        opened, name = open_source(file, progress), name or tensor
+        opened = open_source(file, progress)
+        name = name or tensor
     if name is not None and name not in opened.tensors:
         raise InputError(f"{file} has no tensor {name!r}; `qcandle inspect` without a tensor lists them")
     found = _overview(opened) if name is None else _statistics(name, opened.tensors[name])

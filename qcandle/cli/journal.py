@@ -18,7 +18,8 @@ def _digest(line: bytes) -> str:
 class Journal:
     def __init__(self, path: Path, inputs: dict[int, bytes]) -> None:
         """`inputs` are by line number. Records of other inputs are never overwritten."""
-        self._path, self._inputs = path, inputs
+        self._path = path
+        self._inputs = inputs
         self.records: dict[int, bytes] = {}
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, so a run could not go on from it")

@@ -54,7 +54,9 @@ def quantize(
     from qcandle.quant.format import Quantized
     from qcandle.quant.formats import writable
 
-    recipe, limit, importance = recipe_named(type), _bytes(split_size), read_imatrix(imatrix) if imatrix else None
+    recipe = recipe_named(type)
+    limit = _bytes(split_size)
+    importance = read_imatrix(imatrix) if imatrix else None
     overrides = [(_pattern(text), writable(name)) for text, name in settings.pairs(tensor_type, "--tensor-type")]
     with console.Reporter(quiet=quiet) as progress:
         file = open_source(source, progress)

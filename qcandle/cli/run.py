@@ -22,7 +22,9 @@ class _Stopwatch:
     """A progress callback that notes when the prompt began and ended, on a clock that stands still for compiling."""
 
     def __init__(self, report: console.Reporter) -> None:
-        self._report, self._start, self._middle = report, 0.0, 0.0
+        self._report = report
+        self._start = 0.0
+        self._middle = 0.0
         self.compiles: list[float] = []
 
     def _now(self) -> float:
@@ -32,7 +34,8 @@ class _Stopwatch:
         if not self._middle:  # after that, the answer has the terminal
             self._report(stage, done, total)
         if stage == "prompt":
-            self._start, self._middle = self._start if done else self._now(), self._now() if done == total else 0.0
+            self._start = self._start if done else self._now()
+            self._middle = self._now() if done == total else 0.0
 
     def rates(self, done: "qcandle.Completion") -> tuple[float | None, float | None]:
         """Tokens per second, where there is something to measure. The first token comes with the prompt."""
@@ -76,7 +79,9 @@ def run(
     """Answer a prompt."""
     from qcandle.kernels import compiler
 
-    text, given, report = _user_text(prompt, file), generating.options(), console.Reporter(quiet=quiet)
+    text = _user_text(prompt, file)
+    given = generating.options()
+    report = console.Reporter(quiet=quiet)
     stopwatch = _Stopwatch(report)
     with report, compiler.observing(stopwatch.compiles.append):
         loaded = loading.load(model, stopwatch)

@@ -47,17 +47,16 @@ def _load(path: Path, key: str, change: Change) -> QTensor:
 
 
 def _tensors(folder: Path, metadata: dict[str, Any]) -> dict[str, QTensor]:
-    architecture, tensors = metadata["general.architecture"], dict[str, QTensor]()
+    architecture = metadata["general.architecture"]
+    tensors = dict[str, QTensor]()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], metadata[f"{architecture}.block_count"])
     for shard in sorted(set(_json(folder, WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS}).values())):
         with safe_open(folder / shard, "np") as file:
             parts = {key: file.get_slice(key) for key in file.keys() if not re.search(_DERIVED, key)}  # noqa: SIM118
             for key, part in parts.items():
-                name, shape, dtype = (
-                    names.get_name(key, try_suffixes=(".weight", ".bias")),
-                    part.get_shape(),
-                    part.get_dtype(),
-                )
+                name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+                shape = part.get_shape()
+                dtype = part.get_dtype()
                 if name is None or dtype not in ("F32", "F16", "BF16"):
                     raise FormatError(f"cannot convert the {dtype} tensor {key!r}: only unquantized checkpoints can be")
                 change: Change = np.asarray
@@ -67,7 +66,8 @@ def _tensors(folder: Path, metadata: dict[str, Any]) -> dict[str, QTensor]:
                         raise FormatError(f"tensor {key!r} does not hold whole heads of {size}")
                     change = partial(_adjacent_pairs, size)
                 elif re.search(_TRANSPOSED, key):
-                    change, shape = np.transpose, shape[::-1]
+                    change = np.transpose
+                    shape = shape[::-1]
                 load = partial(_load, folder / shard, key, change)
                 tensors[name] = Deferred(named("F32" if len(shape) == 1 else dtype), tuple(shape), load)
     return tensors

@@ -15,7 +15,8 @@ from qcandle.files.shards import SHARD_NAME, shard_names
 from qcandle.progress import Progress
 from qcandle.storage import cache_folder, replacing
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 _USUAL_TAG = "Q4_K_M"
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<selector>.+))?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".ggml", ".bin", ".safetensors")
@@ -61,7 +62,8 @@ def _models(files: Collection[str]) -> dict[str, list[str]]:
 
 def choose(files: Collection[str], selector: str | None, owner: object) -> list[str]:
     """The files of one GGUF model, or those that conversion needs. Without a selector, the originals come first."""
-    models, has_safetensors = _models(files), _is_conversion(files)
+    models = _models(files)
+    has_safetensors = _is_conversion(files)
     if selector and selector in files:
         return next((parts for parts in models.values() if selector in parts), [selector])
     tag = re.compile(rf"(^|[-._/]){re.escape(selector or _USUAL_TAG)}(\.gguf$|[-./])", re.IGNORECASE)

@@ -153,7 +153,8 @@ def choose_types(
         is_tied="output.weight" not in tensors,
         has_importance=has_importance,
     )
-    is_mixed, types = isinstance(named(re.sub("_[SML]$", "", recipe)), Quantized), {}
+    is_mixed = isinstance(named(re.sub("_[SML]$", "", recipe)), Quantized)
+    types = {}
     for name, tensor in tensors.items():
         if is_weight_matrix(name, tensor):
             usual = named(chooser.choose(name, tensor.shape[-1]) if is_mixed else recipe)

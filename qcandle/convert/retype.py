@@ -38,7 +38,8 @@ def retyped(
     importance: Importance | None = None,
 ) -> dict[str, QTensor]:
     """Tensors that `types` does not name, or that have their type already, keep their bytes."""
-    done, total = 0, sum(tensor.nbytes for tensor in tensors.values())
+    done = 0
+    total = sum(tensor.nbytes for tensor in tensors.values())
 
     def make(name: str, weights: NDArray[np.float32] | None) -> QTensor:
         nonlocal done

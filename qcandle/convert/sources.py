@@ -46,7 +46,8 @@ def resolve(source: Source, progress: Progress, threads: int) -> Path:
 
 
 def _converted(folder: Path, tag: str, progress: Progress, threads: int) -> Path:
-    recipe, inputs = recipe_named(tag), [path for path in sorted(folder.iterdir()) if hub.is_converted(path.name)]
+    recipe = recipe_named(tag)
+    inputs = [path for path in sorted(folder.iterdir()) if hub.is_converted(path.name)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
     key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps)).encode()).hexdigest()[:16]
     target = cache_folder() / "converted" / f"{key}-{recipe}.gguf"

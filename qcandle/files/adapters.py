@@ -50,7 +50,8 @@ def read_adapters(adapters: Mapping[Any, float], base: Mapping[str, QTensor], ar
                 raise FormatError(f"is for the architecture {theirs!r}, and the model is {architecture!r}")
             alpha = setting(file.metadata, "adapter.lora.alpha", float, 0.0)
             for name in dict.fromkeys(key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors):
-                new, old = _factors(name, file.tensors, base, alpha, scale), found.get(name)
+                new = _factors(name, file.tensors, base, alpha, scale)
+                old = found.get(name)
                 found[name] = Factors(np.vstack([old.a, new.a]), np.hstack([old.b, new.b])) if old else new
         except FormatError as error:
             raise FormatError(f"the adapter {path} {error}") from None

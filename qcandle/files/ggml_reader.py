@@ -76,14 +76,18 @@ def read_ggml(source: Source) -> tuple[dict[str, Any], dict[str, QTensor]]:
 
 def _vocabulary(source: Source, size: int, has_scores: bool) -> dict[str, Any]:
     source.require(source.position + 4 * size)
-    tokens, scores, types = [], [], []
+    tokens = []
+    scores = []
+    types = []
     for token in range(size):
         (text,) = source.strings(1, "I")
         scores.append(source.number("f") if has_scores else -float(token))
         if token < 3:
-            text, kind = ("<unk>", "<s>", "</s>")[token], _CONTROL if token else _UNKNOWN
+            text = ("<unk>", "<s>", "</s>")[token]
+            kind = _CONTROL if token else _UNKNOWN
         elif token < 259 and len(text) == 1:
-            text, kind = f"<0x{token - 3:02X}>", _BYTE
+            text = f"<0x{token - 3:02X}>"
+            kind = _BYTE
         else:
             text, kind = text.replace(" ", "▁") or f"<unused{token}>", 1 if text else _CONTROL
         tokens.append(text)

@@ -17,7 +17,9 @@ from qcandle.files.values import MAX_NESTING, Array, Integer, Kind, Real, demand
 from qcandle.storage import replacing
 from qcandle.tensor.qtensor import QTensor, from_array
 
-_MAX_NAME_BYTES, _MAX_RANK = 63, 4  # ggml's
+# ggml's limits
+_MAX_NAME_BYTES = 63
+_MAX_RANK = 4
 
 
 def _string(text: str | bytes) -> bytes:
@@ -77,7 +79,8 @@ def _write(file: BinaryIO, tensors: Mapping[str, QTensor], metadata: Mapping[str
         file.write(_entry(key, value, metadata.get("general.architecture")))
     offset = 0
     for name, tensor in tensors.items():
-        rank, type_id = len(tensor.shape), getattr(tensor.dtype, "id", tensor.dtype)
+        rank = len(tensor.shape)
+        type_id = getattr(tensor.dtype, "id", tensor.dtype)
         file.write(_string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], type_id, offset))
         offset += tensor.nbytes + -tensor.nbytes % alignment
     for tensor in tensors.values():

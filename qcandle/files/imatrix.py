@@ -22,7 +22,8 @@ def _from_gguf(source: Source) -> dict[str, NDArray[np.float32]]:
     _, tensors = read_gguf(source)
     found = {}
     for name in (key.removesuffix(".in_sum2") for key in tensors if key.endswith(".in_sum2")):
-        sums, counts = tensors[f"{name}.in_sum2"].dequantize(), tensors.get(f"{name}.counts")
+        sums = tensors[f"{name}.in_sum2"].dequantize()
+        counts = tensors.get(f"{name}.counts")
         if counts is None or not sums.size or np.prod(counts.shape) != np.prod(sums.shape[:-1]):
             raise source.damaged(f"the counts of {name!r} are missing or do not fit")
         seen = counts.dequantize().reshape(-1, 1)
@@ -32,7 +33,8 @@ def _from_gguf(source: Source) -> dict[str, NDArray[np.float32]]:
 
 
 def _from_dat(source: Source) -> dict[str, NDArray[np.float32]]:
-    found, entries = {}, source.number("I")
+    found = {}
+    entries = source.number("I")
     for _ in range(entries if 12 * entries < source.size else 0):
         (name,) = source.strings(1, "I")
         calls, count = source.unpack("2I")

@@ -51,7 +51,8 @@ def _read_set(path: Path, count: int) -> tuple[dict[str, Any], dict[str, QTensor
     if missing := [shard.name for shard in paths if not shard.exists()]:
         raise MissingError(f"{path} is one of {count} shards, and {missing[0]} is missing")
     parts = [_read(shard) for shard in paths]
-    metadata, tensors = parts[0][0], {name: tensor for _, part in parts for name, tensor in part.items()}
+    metadata = parts[0][0]
+    tensors = {name: tensor for _, part in parts for name, tensor in part.items()}
     numbers = [setting(part, shards.NUMBER, int) for part, _ in parts]
     totals = {len(tensors), sum(len(part) for _, part in parts), setting(metadata, shards.TENSOR_COUNT, int)}
     if numbers != list(range(count)) or len(totals) > 1:

@@ -22,7 +22,8 @@ MAX_WEIGHTS = 1 << 48
 
 class Source:
     def __init__(self, path: Path) -> None:
-        self.path, self.position = path, 0
+        self.path = path
+        self.position = 0
         try:
             if stat.S_ISFIFO(path.stat().st_mode):
                 raise self.error("is a pipe; save it to a file first")
@@ -59,8 +60,12 @@ class Source:
         """Bytes that are not UTF-8 become lone surrogates, and are written back as they were."""
         length = struct.Struct(f"<{length_code}")
         self.require(self.position + count * length.size)
-        pages, read_length, width, end = self.pages, length.unpack_from, length.size, self.position
-        found, last_start = [], self.size - width
+        pages = self.pages
+        read_length = length.unpack_from
+        width = length.size
+        end = self.position
+        found = []
+        last_start = self.size - width
         for _ in range(count):  # a vocabulary makes this the slowest part of opening a file
             start = end + width
             end = start + read_length(pages, end)[0] if end <= last_start else start
@@ -88,7 +93,8 @@ class Source:
 class StoredTensor(QTensor):
     def __init__(self, source: Source, start: int, size: int, type_id: int, shape: tuple[int, ...]) -> None:
         super().__init__(np.frombuffer(source.pages, np.uint8, size, start), BY_ID[type_id], shape)
-        self._pages, self._start = source.pages, start
+        self._pages = source.pages
+        self._start = start
 
     def _release(self) -> None:
         with suppress(AttributeError, OSError, ValueError):  # not every system can
@@ -101,7 +107,10 @@ class UnreadableTensor(QTensor):
 
     def __init__(self, problem: str, type_id: int, shape: tuple[int, ...], extent: NDArray[np.uint8] | None) -> None:
         """`extent` is the file up to the next tensor, if another GGUF file could hold those bytes."""
-        self._problem, self._dtype, self._shape, self._extent = problem, type_id, shape, extent
+        self._problem = problem
+        self._dtype = type_id
+        self._shape = shape
+        self._extent = extent
 
     @property
     def data(self) -> NDArray[np.uint8]:

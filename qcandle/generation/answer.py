@@ -25,21 +25,25 @@ class Completion:
 
 class Answer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], room: int, options: Options) -> None:
-        max_tokens, stop = options.get("max_tokens"), options.get("stop")
+        max_tokens = options.get("max_tokens")
+        stop = options.get("stop")
         if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 0):
             raise InputError(f"max_tokens must be a whole number of 0 or more, not {max_tokens!r}")
         stops = (
             [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
         )
-        texts, vocabulary = [s for s in stops if isinstance(s, str)], tokenizer._vocabulary
+        texts = [s for s in stops if isinstance(s, str)]
+        vocabulary = tokenizer._vocabulary
         if "" in texts:
             raise InputError("a stop string cannot be empty")
         self._stop_ids = {*vocabulary.turn_ends, *(vocabulary.controls.get(text) for text in texts)}
         self._stop_ids.update(checked_ids((s for s in stops if not isinstance(s, str)), len(tokenizer)))
-        self._filter, self._detokenizer = StopFilter(texts), Detokenizer(tokenizer, after=prompt)
+        self._filter = StopFilter(texts)
+        self._detokenizer = Detokenizer(tokenizer, after=prompt)
         self.limit = room if max_tokens is None else min(room, max_tokens)
         self._pieces: list[str] = []
-        self.prompt, self.tokens = prompt, list[int]()
+        self.prompt = prompt
+        self.tokens = list[int]()
         self.logprobs = None if options.get("logprobs") is None else list[TokenLogprob]()
         self.ending: TokenLogprob | None = None  # of the token that ended the turn
         self.finish_reason: FinishReason | None = None if self.limit else "length"
@@ -63,5 +67,6 @@ class Answer:
         return piece
 
     def completion(self) -> Completion:
-        reason, logprobs = self.finish_reason or "cancelled", None if self.logprobs is None else self.logprobs[:]
+        reason = self.finish_reason or "cancelled"
+        logprobs = None if self.logprobs is None else self.logprobs[:]
         return Completion("".join(self._pieces), self.tokens[:], self.prompt[:], reason, logprobs)

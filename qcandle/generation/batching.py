@@ -21,7 +21,8 @@ def advance(requests: list[Request]) -> list[str | QcandleError]:
             feeds[request] = request.next_feed(budget, may_guess=len(requests) == 1)
             budget -= len(feeds[request].ids) if request.unread else 0
     ordered = sorted(feeds.items(), key=lambda item: len(item[1].ids))  # fewer shapes of step to record
-    logits, outcomes = step([feed for _, feed in ordered]), dict[Request, str | QcandleError]()
+    logits = step([feed for _, feed in ordered])
+    outcomes = dict[Request, str | QcandleError]()
     for request, feed in ordered:
         try:
             outcomes[request] = request.take(feed, logits[: feed.outputs])
@@ -35,7 +36,8 @@ def run_all(requests: Iterable[Request], parallel: int) -> Iterator[tuple[Reques
     """Each request as it ends. They are taken from `requests` only as there is room."""
     if not isinstance(parallel, Integral) or parallel < 1:
         raise InputError(f"parallel must be a positive whole number, not {parallel!r}")
-    waiting, running = iter(requests), list[Request]()
+    waiting = iter(requests)
+    running = list[Request]()
     while True:
         while len(running) < parallel and (joining := list(islice(waiting, 1))):
             if joining[0].answer.finish_reason:

@@ -13,11 +13,14 @@ from qcandle.text.tokenizer import Tokenizer, checked_ids
 
 class Chooser:
     def __init__(self, tokenizer: Tokenizer, defaults: Sampling, options: Options, vocabulary_size: int) -> None:
-        self._sampler, self._own_sampler = Sampler(defaults.changed(options), vocabulary_size), options.get("sampler")
-        self._processor, bias = options.get("logits_processor"), options.get("logit_bias") or {}
+        self._sampler = Sampler(defaults.changed(options), vocabulary_size)
+        self._own_sampler = options.get("sampler")
+        self._processor = options.get("logits_processor")
+        bias = options.get("logit_bias") or {}
         if not isinstance(bias, Mapping) or not all(isinstance(b, Real) and b < np.inf for b in bias.values()):
             raise InputError("logit_bias maps token ids to numbers, or to -inf to ban a token")
-        self._biased, self._biases = checked_ids(bias, vocabulary_size), np.array(list(bias.values()), np.float64)
+        self._biased = checked_ids(bias, vocabulary_size)
+        self._biases = np.array(list(bias.values()), np.float64)
         self._constraint = None
         if (schema := options.get("json_schema")) is not None:
             from qcandle.generation.constraint import SchemaConstraint

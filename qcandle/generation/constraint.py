@@ -22,7 +22,8 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.eos_token_id = tokenizer, min(tokenizer._vocabulary.turn_ends)
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(tokenizer._vocabulary.turn_ends)
         pieces = (tokenizer._piece(token, special=False) for token in range(len(tokenizer)))
         self.tokens = [piece or _SPECIAL + b"<%d>" % token for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if piece[:2] == _SPECIAL + b"<"]
@@ -47,7 +48,8 @@ class SchemaConstraint:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(dict(schema)), defaults=_LAYOUT)  # type: ignore[arg-type]
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"the JSON Schema cannot be used: {error}") from None
-        self._matcher, self._size = llguidance.LLMatcher(_prepared(tokenizer), grammar, log_level=0), len(tokenizer)
+        self._matcher = llguidance.LLMatcher(_prepared(tokenizer), grammar, log_level=0)
+        self._size = len(tokenizer)
         self._check()
 
     def _check(self) -> None:

@@ -18,7 +18,8 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
 
 
 def token_logprob(logits: NDArray[np.float32], token: int, alternatives: int) -> TokenLogprob:
-    logprobs, count = log_softmax(logits), min(alternatives, len(logits))
+    logprobs = log_softmax(logits)
+    count = min(alternatives, len(logits))
     best = np.argpartition(-logits, count - 1)[:count].tolist() if count > 1 else [int(logits.argmax())][:count]
     ordered = sorted(best, key=lambda other: (-logprobs[other], other))
     return TokenLogprob(token, float(logprobs[token]), {other: float(logprobs[other]) for other in ordered})

@@ -31,11 +31,13 @@ def perplexity(
 
     `new_contexts` is for the model, and perhaps for another to compare it with.
     """
-    windows, first = len(ids) // window, window // 2
+    windows = len(ids) // window
+    first = window // 2
     if not windows:
         raise InputError(f"the text has {len(ids)} tokens, fewer than one window of {window}")
     losses: list[list[float]] = [[] for _ in new_contexts]
-    divergences, agreements = list[float](), list[bool]()
+    divergences = list[float]()
+    agreements = list[bool]()
     for index in range(windows):
         progress("score", index, windows)
         tokens = opening + ids[index * window + len(opening) : (index + 1) * window]

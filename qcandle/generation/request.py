@@ -19,7 +19,8 @@ class Request:
     def __init__(
         self, context: Context, prompt: list[int], tokenizer: Tokenizer, defaults: Sampling, options: Options
     ) -> None:
-        self.context, prompt = context, context._checked(prompt, 0)
+        self.context = context
+        prompt = context._checked(prompt, 0)
         self._alternatives = options.get("logprobs")
         if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
             raise InputError(f"logprobs must be a whole number of 0 or more, not {self._alternatives!r}")
@@ -43,7 +44,8 @@ class Request:
         self._changes += 1
         if self.unread:
             return Feed(self.context, self.unread[:most], int(len(self.unread) <= most))
-        newest, room = self.answer.tokens[-1], self.answer.limit - len(self.answer.tokens) - 1
+        newest = self.answer.tokens[-1]
+        room = self.answer.limit - len(self.answer.tokens) - 1
         self._guesses = self._lookup.guess(self.context._tokens, newest, room) if self._lookup and may_guess else []
         return Feed(self.context, [newest, *self._guesses], 1 + len(self._guesses))
 
@@ -53,12 +55,15 @@ class Request:
 
     def take(self, feed: Feed, logits: Logits) -> str:
         """Once the feed is read: choose tokens for as long as the guesses were right, and return their text."""
-        context, answer, pieces = self.context, self.answer, []
+        context = self.context
+        answer = self.answer
+        pieces = []
         if self.unread:
             del self.unread[: len(feed.ids)]
             if not self.unread:
                 context._cache.save()
-        guesses, text = self._guesses, context._tokens
+        guesses = self._guesses
+        text = context._tokens
         del text[len(text) - len(guesses) :]  # each comes back once it proves right
         for index, row in enumerate(logits):
             token = self._choose(row if self._alternatives is None else row.copy(), text, answer.tokens)

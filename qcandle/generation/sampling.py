@@ -75,7 +75,8 @@ class Sampler:
         return token
 
     def penalize(self, logits: NDArray[np.float32], history: Sequence[int], generated: Sequence[int]) -> None:
-        penalty, last_n = self._settings.repeat_penalty, self._settings.repeat_last_n
+        penalty = self._settings.repeat_penalty
+        last_n = self._settings.repeat_last_n
         if penalty != 1 and last_n:
             recent = np.array(history[-last_n:] if last_n > 0 else history, np.int64)
             seen = logits[recent]

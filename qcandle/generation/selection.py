@@ -19,7 +19,8 @@ _STRIDE = 16
 
 def _floor(logits: View, count: Vec) -> Vec:
     """A value that few more than `count` logits reach: among the maxima of interleaved runs, the one of that rank."""
-    maxima, floor = local(np.float32, _MOST_CANDIDATES), Variable(constant(-np.inf, np.float32))
+    maxima = local(np.float32, _MOST_CANDIDATES)
+    floor = Variable(constant(-np.inf, np.float32))
     maxima[:] = -np.inf
     for start in loop(0, logits.shape[0] - _MOST_CANDIDATES + 1, _MOST_CANDIDATES):
         maxima[:] = maximum(logits[span(start, _MOST_CANDIDATES)], maxima[:])
@@ -32,10 +33,12 @@ def _floor(logits: View, count: Vec) -> Vec:
 @kernel
 def _select(address: Vec, size: Vec, /, values: Any, ids: Any) -> None:
     """Keep `values[1:]` sorted, by insertion. Element 0 is an infinity that stops the search."""
-    logits, last = view_at(address, np.float32, (size,)), values.shape[0] - 1
+    logits = view_at(address, np.float32, (size,))
+    last = values.shape[0] - 1
     floor = _floor(logits, last)
     for place in loop(1, last + 1):
-        values[place], ids[place] = -np.inf, 0
+        values[place] = -np.inf
+        ids[place] = 0
     for start in loop(0, size, _STRIDE):
         is_worth_a_look = Variable(start + _STRIDE > size)
         with when(~is_worth_a_look.value):
@@ -46,9 +49,11 @@ def _select(address: Vec, size: Vec, /, values: Any, ids: Any) -> None:
                 with when((logit >= floor) & (logit > values[last])):
                     gap = Variable(last)
                     with repeat_while(lambda: logit > values[gap.value - 1]):
-                        values[gap.value], ids[gap.value] = values[gap.value - 1], ids[gap.value - 1]
+                        values[gap.value] = values[gap.value - 1]
+                        ids[gap.value] = ids[gap.value - 1]
                         gap.value -= 1
-                    values[gap.value], ids[gap.value] = logit, token
+                    values[gap.value] = logit
+                    ids[gap.value] = token
 
 
 @kernel
@@ -60,7 +65,8 @@ def _draw(random: Vec, /, values: Any, ids: Any, top_p: Vec, min_p: Vec, tempera
 
     def first_past(share: Vec, end: Vec, divisor: Vec | float) -> Vec:
         """The candidate at which the running sum of the odds reaches that share of them all."""
-        whole, index = Variable(constant(0, np.float64)), Variable(1)
+        whole = Variable(constant(0, np.float64))
+        index = Variable(1)
         for each in loop(1, end):
             whole.value += odds(each, divisor)
         rest = Variable(whole.value * share - odds(index.value, divisor))
@@ -80,10 +86,12 @@ class Selector:
     """Top-k, top-p, min-p and temperature, in that order."""
 
     def __init__(self, candidates: int, top_p: float, min_p: float, temperature: float) -> None:
-        self._values, self._ids = np.full(candidates + 1, np.inf, np.float32), np.zeros(candidates + 1, np.int64)
+        self._values = np.full(candidates + 1, np.inf, np.float32)
+        self._ids = np.zeros(candidates + 1, np.int64)
         settings = float(top_p), float(min_p), min(max(float(temperature), 1e-30), 1e30)
         self._tasks = _select(self._values, self._ids), _draw(self._values, self._ids, *settings)
-        self._select, self._draw = self._tasks[0].function(2), self._tasks[1].function(1)
+        self._select = self._tasks[0].function(2)
+        self._draw = self._tasks[1].function(1)
 
     def __call__(self, logits: NDArray[np.float32], random: int) -> int:
         """`random` has RANDOM_BITS bits. The result is -1 if no logit is finite."""

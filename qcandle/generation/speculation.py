@@ -11,13 +11,16 @@ class PromptLookup:
     def __init__(self) -> None:
         self._followers: dict[tuple[int, ...], int] = {}  # where the text went on, the last time an n-gram was seen
         self._indexed = _NGRAM
-        self._length, self._rest, self._next_rest = _SHORT, 0, 1
+        self._length = _SHORT
+        self._rest = 0
+        self._next_rest = 1
 
     def guess(self, text: list[int], newest: int, room: int) -> list[int]:
         """What may follow `text` and then `newest`. Guesses come whole or not at all: each length needs a plan."""
         for position in range(self._indexed, len(text)):
             self._followers[tuple(text[position - _NGRAM : position])] = position
-        self._indexed, self._rest = max(self._indexed, len(text)), max(0, self._rest - 1)
+        self._indexed = max(self._indexed, len(text))
+        self._rest = max(0, self._rest - 1)
         start = self._followers.get((*text[1 - _NGRAM :], newest))
         length = self._length if self._length <= room else _SHORT
         if start is None or self._rest or length > room:

@@ -11,7 +11,9 @@ from qcandle.runtime.context import CHUNK, step
 
 
 def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
-    answer, context, runner = request.answer, request.context, request.context._runner
+    answer = request.answer
+    context = request.context
+    runner = request.context._runner
     if answer.finish_reason:
         return
     request.begin()
@@ -34,7 +36,8 @@ class Stream:
     """An iterator of strings that join to the whole text."""
 
     def __init__(self, request: Request) -> None:
-        self._answer, self._closed = request.answer, Event()
+        self._answer = request.answer
+        self._closed = Event()
         self._pieces = _pieces(request, self._closed)
 
     def __iter__(self) -> Self:

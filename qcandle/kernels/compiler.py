@@ -60,7 +60,8 @@ def _machine(chosen: target.Target) -> Any:
 def _optimized(source: str, machine: Any) -> Any:
     llvm = _llvm()
     module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False

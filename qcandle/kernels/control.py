@@ -29,7 +29,8 @@ class Variable:
 
 @contextmanager
 def when(condition: Vec) -> Iterator[None]:
-    body, after = ir.function().fresh(), ir.function().fresh()
+    body = ir.function().fresh()
+    after = ir.function().fresh()
     ir.statement(f"br {condition}, label %{body}, label %{after}\n{body}:")
     yield
     ir.statement(f"br label %{after}\n{after}:")

@@ -141,7 +141,8 @@ def to_half(x: Vec) -> Vec:
 
 def by_register(operation: Callable[..., Vec], *operands: Vec) -> Vec:
     """Apply an instruction that takes whole registers of 32-bit lanes to vectors of any length."""
-    lanes, width = operands[0].lanes, target.current().lanes
+    lanes = operands[0].lanes
+    width = target.current().lanes
     if lanes % width:
         padded = np.arange(lanes + -lanes % width) % lanes
         return by_register(operation, *(x[padded] for x in operands))[:lanes]

@@ -119,7 +119,8 @@ def view_at(address: Vec, dtype: DTypeLike, shape: tuple[Any, ...] = (), strides
 
 def local(dtype: DTypeLike, *shape: int) -> View:
     """Uninitialized scratch on the thread's stack. It lives in registers if every index is a constant."""
-    dtype, name = np.dtype(dtype), f"%{ir.function().fresh()}"
+    dtype = np.dtype(dtype)
+    name = f"%{ir.function().fresh()}"
     ir.function().stack.append(f"{name} = alloca [{dtype.itemsize * prod(shape)} x i8], align {CACHE_LINE}")
     return View(name, dtype, shape, _strides(dtype, shape))
 
@@ -153,5 +154,6 @@ class Arena:
         size = np.dtype(dtype).itemsize * prod(shape)
         if size > len(self._free):
             self._free = zeros(np.uint8, max(size, self._SLAB))
-        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % CACHE_LINE :]
         return taken.view(dtype).reshape(shape)

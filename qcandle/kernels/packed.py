@@ -123,7 +123,8 @@ def look_up(table: Sequence[int], indices: Vec) -> Vec:
 
 def transpose_squares(rows: list[Vec]) -> list[Vec]:
     """Cut n vectors into squares of n by n lanes and transpose each, by shuffles that every CPU has."""
-    side, lanes = len(rows), rows[0].lanes
+    side = len(rows)
+    lanes = rows[0].lanes
     lane = np.arange(lanes)
     low_halves = lane // side * side + lane % side // 2 + lane % 2 * lanes
     for _ in range(side.bit_length() - 1):

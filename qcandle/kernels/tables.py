@@ -17,7 +17,8 @@ _MOST_PERMUTED = 1024  # for a longer table, the gather instruction is faster
 
 
 def _in_memory(table: NDArray[Any]) -> View:
-    name, entries = f"@table_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}", constant(table, table.dtype)
+    name = f"@table_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}"
+    entries = constant(table, table.dtype)
     ir.function().header[f"{name} = private constant {entries}, align 64"] = None
     return View(name, table.dtype, table.shape, (table.itemsize,))
 
@@ -31,9 +32,13 @@ def _permute(table: View, indices: Vec, start: int, size: int) -> Vec:
 
 
 def _x86_gather(table: View, indices: Vec) -> Vec:
-    name, mask, scale = "avx2.gather.d.d.256", constant(-1, np.int32, 8), "i8 4"
+    name = "avx2.gather.d.d.256"
+    mask = constant(-1, np.int32, 8)
+    scale = "i8 4"
     if indices.lanes == 16:
-        name, mask, scale = "avx512.mask.gather.dpi.512", constant(True, bool, 16), "i32 4"
+        name = "avx512.mask.gather.dpi.512"
+        mask = constant(True, bool, 16)
+        scale = "i32 4"
     arguments = f"{constant(0, np.uint32, indices.lanes)}, ptr {table._pointer}, {indices}, {mask}, {scale}"
     return Vec(ir.value(f"call {indices.type} @llvm.x86.{name}({arguments})"), np.uint32, indices.lanes)
 

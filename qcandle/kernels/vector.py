@@ -35,7 +35,9 @@ class Vec:
     __array_ufunc__ = None
 
     def __init__(self, name: str, dtype: DTypeLike, lanes: int = 1) -> None:
-        self.name, self.dtype, self.lanes = name, np.dtype(dtype), lanes
+        self.name = name
+        self.dtype = np.dtype(dtype)
+        self.lanes = lanes
         self.type = llvm_type(self.dtype, lanes)
 
     def __str__(self) -> str:
@@ -46,17 +48,24 @@ class Vec:
 
     __add__ = __radd__ = _operator("add", floating="fadd")
     __mul__ = __rmul__ = _operator("mul", floating="fmul")
-    __sub__, __rsub__ = _operator("sub", floating="fsub"), _operator("sub", floating="fsub", swap=True)
-    __truediv__, __rtruediv__ = _operator("", floating="fdiv"), _operator("", floating="fdiv", swap=True)
-    __floordiv__, __mod__ = _operator("sdiv", "udiv"), _operator("srem", "urem")
+    __sub__ = _operator("sub", floating="fsub")
+    __rsub__ = _operator("sub", floating="fsub", swap=True)
+    __truediv__ = _operator("", floating="fdiv")
+    __rtruediv__ = _operator("", floating="fdiv", swap=True)
+    __floordiv__ = _operator("sdiv", "udiv")
+    __mod__ = _operator("srem", "urem")
     __rfloordiv__ = _operator("sdiv", "udiv", swap=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("ashr", "lshr")
-    __lt__, __le__ = _operator("icmp slt", "icmp ult", "fcmp olt"), _operator("icmp sle", "icmp ule", "fcmp ole")
-    __gt__, __ge__ = _operator("icmp sgt", "icmp ugt", "fcmp ogt"), _operator("icmp sge", "icmp uge", "fcmp oge")
-    equals, differs = _operator("icmp eq", floating="fcmp oeq"), _operator("icmp ne", floating="fcmp une")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr", "lshr")
+    __lt__ = _operator("icmp slt", "icmp ult", "fcmp olt")
+    __le__ = _operator("icmp sle", "icmp ule", "fcmp ole")
+    __gt__ = _operator("icmp sgt", "icmp ugt", "fcmp ogt")
+    __ge__ = _operator("icmp sge", "icmp uge", "fcmp oge")
+    equals = _operator("icmp eq", floating="fcmp oeq")
+    differs = _operator("icmp ne", floating="fcmp une")
 
     def __neg__(self) -> Vec:
         return emit(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else 0 - self
@@ -81,7 +90,8 @@ class Vec:
 
     def astype(self, dtype: DTypeLike) -> Vec:
         """Convert as C does. Float16 has functions of its own, in `maths`."""
-        old, new = self.dtype, np.dtype(dtype)
+        old = self.dtype
+        new = np.dtype(dtype)
         if old == new:
             return self
         if old.kind == "f":
@@ -130,7 +140,8 @@ def shuffle(first: Vec, second: Vec, lanes: Any) -> Vec:
     """The given lanes of two equally long vectors laid end to end."""
     chosen = np.ravel(lanes).tolist()
     if len(chosen) == 1:
-        source, lane = (first, second)[chosen[0] // first.lanes], chosen[0] % first.lanes
+        source = (first, second)[chosen[0] // first.lanes]
+        lane = chosen[0] % first.lanes
         return emit(f"extractelement {_as_vector(source)}, i32 {lane}", first.dtype)
     mask = constant(chosen, np.int32, len(chosen)) if any(chosen) else constant(0, np.int32, len(chosen))
     return emit(f"shufflevector {_as_vector(first)}, {_as_vector(second)}, {mask}", first.dtype, len(chosen))
@@ -139,7 +150,8 @@ def shuffle(first: Vec, second: Vec, lanes: Any) -> Vec:
 def concatenate(parts: Sequence[Vec]) -> Vec:
     if len(parts) == 1:
         return parts[0]
-    first, second = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    first = concatenate(parts[: len(parts) // 2])
+    second = concatenate(parts[len(parts) // 2 :])
     width = max(first.lanes, second.lanes)
     padded = [x if x.lanes == width else x[np.arange(width) % x.lanes] for x in (first, second)]
     return shuffle(padded[0], padded[1], [*range(first.lanes), *range(width, width + second.lanes)])

@@ -26,7 +26,8 @@ Rows = NDArray[np.float32]  # (tokens, width, padded to whole groups)
 
 class FeedForward:
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        width, hidden = config.width, weights.shape(f"{name}.ffn_down.weight")[-1]
+        width = config.width
+        hidden = weights.shape(f"{name}.ffn_down.weight")[-1]
         self.activation = config.activation
         self.ffn_gate: Matrix | None = None
         if config.gated and f"{name}.ffn_gate.weight" not in weights:
@@ -44,7 +45,8 @@ class FeedForward:
 
 class MixtureOfExperts:
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
-        stacked, width = f"{name}.ffn_down_exps.weight", config.width
+        stacked = f"{name}.ffn_down_exps.weight"
+        width = config.width
         hidden = weights.shape(f"{name}.ffn_down.0.weight" if f"{name}.ffn_down.0.weight" in weights else stacked)[-1]
         self.activation = config.activation
         self.experts = Experts(
@@ -62,8 +64,10 @@ class MixtureOfExperts:
 
 class Layer:
     def __init__(self, config: Config, weights: Weights, index: int, rope: Rope | None) -> None:
-        name, width = f"blk.{index}", config.width
-        self.attn_norm, self.mixer = weights.norm(f"{name}.attn_norm", width), mixer(config, weights, index, rope)
+        name = f"blk.{index}"
+        width = config.width
+        self.attn_norm = weights.norm(f"{name}.attn_norm", width)
+        self.mixer = mixer(config, weights, index, rope)
         self.post_attention_norm = weights.norm(f"{name}.post_attention_norm", width) if config.post_norms else None
         self.ffn_norm = None if config.parallel else weights.norm(f"{name}.{config.ffn_norm_name}", width)
         self.ffn = (MixtureOfExperts if config.experts else FeedForward)(config, weights, name)
@@ -79,13 +83,12 @@ class Layer:
 
 class Embeddings:
     def __init__(self, config: Config, weights: Weights, is_tied: bool) -> None:
-        shape, factors = (
-            (weights.shape("token_embd.weight")[0], config.width),
-            weights.adapters.pop("token_embd.weight", None),
-        )
+        shape = (weights.shape("token_embd.weight")[0], config.width)
+        factors = weights.adapters.pop("token_embd.weight", None)
         self.token_embd = (weights.matrix if is_tied else weights.table)("token_embd", *shape)  # held once either way
         self.update = factors and (from_array(factors.b)._matrix(), from_array(factors.a.T)._matrix())
-        self.scale, self.position_embd = config.embedding_scale, None
+        self.scale = config.embedding_scale
+        self.position_embd = None
         if config.learned_positions:
             self.position_embd = weights.table("position_embd", config.context_length, config.width)
 
@@ -117,7 +120,8 @@ def _rope(config: Config, weights: Weights, rope: RopeConfig) -> Rope:
 
 class Decoder:
     def __init__(self, config: Config, weights: Weights) -> None:
-        self.config, is_tied = config, "output.weight" not in weights
+        self.config = config
+        is_tied = "output.weight" not in weights
         self.embeddings = Embeddings(config, weights, is_tied)
         self.vocabulary_size = self.embeddings.token_embd.rows
         ropes = {
@@ -138,7 +142,8 @@ class Decoder:
 
     def forward(self, plan: Plan, batch: Batch) -> NDArray[np.float32]:
         """Record one step, and return where it will leave its result: a row for each token that wants one."""
-        x, result = self.embeddings(plan, batch), batch.shape.result
+        x = self.embeddings(plan, batch)
+        result = batch.shape.result
         earlier_states = len(self.layers) if result == "hidden states" else 0
         states = np.zeros((batch.tokens, earlier_states + 1, x.shape[1] * (result != "logits")), np.float32)
         for index, layer in enumerate(self.layers):

@@ -11,12 +11,17 @@ from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
 from qcandle.models.config import Config, LayerConfig
 
-MAX_LAYERS, MAX_HEAD_SIZE, MAX_EXPERTS, MAX_CONVOLUTION, MAX_COUNT = 4096, 1024, 4096, 16, 1 << 30
+MAX_LAYERS = 4096
+MAX_HEAD_SIZE = 1024
+MAX_EXPERTS = 4096
+MAX_CONVOLUTION = 16
+MAX_COUNT = 1 << 30
 
 
 class Keys:
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
-        self._metadata, self._prefix = metadata, f"{architecture}."
+        self._metadata = metadata
+        self._prefix = f"{architecture}."
         self.draft_layers = self.count("nextn_predict_layers", 0)
         self.layer_count = self.count("block_count", most=MAX_LAYERS) - self.draft_layers
         if self.layer_count < 1:
@@ -75,7 +80,8 @@ class Keys:
 
     def rope(self, *, half_split: bool) -> RopeConfig:
         size = self.heads().size
-        dimensions, base = self.count("rope.dimension_count", size, most=size), self.real("rope.freq_base", 10000.0)
+        dimensions = self.count("rope.dimension_count", size, most=size)
+        base = self.real("rope.freq_base", 10000.0)
         if dimensions % 2 or base <= 1:
             raise FormatError(f"cannot rotate {dimensions} dimensions in pairs, from a base of {base}")
         kind = setting(self._metadata, f"{self._prefix}rope.scaling.type", str, "linear")
@@ -86,13 +92,15 @@ class Keys:
         if kind != "yarn":
             return rope
         turns = self.real("rope.scaling.yarn_beta_fast", 32.0), self.real("rope.scaling.yarn_beta_slow", 1.0)
-        growth, damping = 0.1 * log(max(scale, 1)), self.real("rope.scaling.yarn_log_multiplier", 0.0)
+        growth = 0.1 * log(max(scale, 1))
+        damping = self.real("rope.scaling.yarn_log_multiplier", 0.0)
         magnitude = rope.magnitude * (1 + growth) / (1 + growth * damping)
         return replace(rope, yarn=Yarn(self.original_length, *turns), magnitude=magnitude)
 
     def config(self, *, half_split: bool = False, layer_norm: bool = False, **changes: Any) -> Config:
         """A Llama of the file's dimensions, with the changes that make a family."""
-        heads, experts = self.heads(), self.count("expert_count", 0, most=MAX_EXPERTS)
+        heads = self.heads()
+        experts = self.count("expert_count", 0, most=MAX_EXPERTS)
         plain = Config(
             layers=(LayerConfig(self.rope(half_split=half_split)),) * self.layer_count,
             width=self.count("embedding_length"),

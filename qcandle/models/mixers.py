@@ -25,8 +25,11 @@ class Mixing(Protocol):
 
 class SelfAttention:
     def __init__(self, config: Config, weights: Weights, index: int, rope: Rope | None) -> None:
-        name, width, heads = f"blk.{index}", config.width, config.heads
-        queries, keys = heads.query * heads.size, heads.key_value * heads.size
+        name = f"blk.{index}"
+        width = config.width
+        heads = config.heads
+        queries = heads.query * heads.size
+        keys = heads.key_value * heads.size
         if f"{name}.attn_qkv.weight" in weights and not config.attention_gate:
             self.attn_qkv = weights.stacked(f"{name}.attn_qkv", [queries, keys, keys], width)
         else:
@@ -67,7 +70,8 @@ def _convolution(weights: Weights, name: str, channels: int) -> Convolution:
 
 class ShortConvolution:
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        name, width = f"blk.{index}.shortconv", config.width
+        name = f"blk.{index}.shortconv"
+        width = config.width
         self.in_proj = weights.stacked(f"{name}.in_proj", [width] * 3, width)
         self.conv = _convolution(weights, f"{name}.conv.weight", width)
         self.output = weights.matrix(f"{name}.out_proj", width, width)
@@ -81,8 +85,11 @@ class ShortConvolution:
 class GatedDeltaNet:
     def __init__(self, config: Config, weights: Weights, index: int) -> None:
         assert config.delta
-        name, width, shape = f"blk.{index}", config.width, config.delta
-        heads, values = shape.value_heads, shape.value_heads * shape.size
+        name = f"blk.{index}"
+        width = config.width
+        shape = config.delta
+        heads = shape.value_heads
+        values = shape.value_heads * shape.size
         if f"{name}.attn_qkv_gate.weight" in weights:
             self.inputs = weights.stacked(f"{name}.attn_qkv_gate", [shape.channels, values], width)
         else:
@@ -94,7 +101,8 @@ class GatedDeltaNet:
             self.inputs += weights.stacked(f"{name}.ssm_beta_alpha_cat", [heads, heads], width)
         else:
             self.inputs += [weights.matrix(f"{name}.ssm_{which}", heads, width) for which in ("beta", "alpha")]
-        self.shape, self.ssm_conv1d = shape, _convolution(weights, f"{name}.ssm_conv1d.weight", shape.channels)
+        self.shape = shape
+        self.ssm_conv1d = _convolution(weights, f"{name}.ssm_conv1d.weight", shape.channels)
         self.rule = DeltaRule(
             rate_bias=weights.array(f"{name}.ssm_dt.bias", heads),
             log_decay=weights.array(f"{name}.ssm_a", heads),

@@ -41,7 +41,8 @@ class Weights:
     _state_floats: int = 0
 
     def __post_init__(self) -> None:
-        self._done, self._total = 0, sum(tensor.nbytes for tensor in self.tensors.values())
+        self._done = 0
+        self._total = sum(tensor.nbytes for tensor in self.tensors.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -69,7 +70,8 @@ class Weights:
         return padded(self.array(f"{name}.bias", length)) if f"{name}.bias" in self else None
 
     def norm(self, name: str, width: int) -> Norm:
-        weight, bias = padded(self.array(f"{name}.weight", width)), self.bias(name, width)
+        weight = padded(self.array(f"{name}.weight", width))
+        bias = self.bias(name, width)
         centered = self.config.layer_norm or None
         return Norm(weight, bias, width, self.config.norm_epsilon, centered)
 
@@ -93,8 +95,10 @@ class Weights:
         return self.parts(name, ends[-1], columns, *(slice(end - h, end) for end, h in zip(ends, heights, strict=True)))
 
     def parts(self, name: str, rows: int, columns: int, *choices: Rows) -> list[Matrix]:
-        tensor, bias = self._take(f"{name}.weight", rows, columns), self.bias(name, rows)
-        factors, matrices = self.adapters.pop(f"{name}.weight", None), []
+        tensor = self._take(f"{name}.weight", rows, columns)
+        bias = self.bias(name, rows)
+        factors = self.adapters.pop(f"{name}.weight", None)
+        matrices = []
         a = factors and from_array(factors.a)._matrix().interleaved(self._arena, self.threads)
         for chosen in choices:
             matrix = replace(
@@ -126,7 +130,8 @@ class Weights:
 
     def reserve_state(self, floats: int) -> int:
         """Where that many floats of recurrent state will be in every context."""
-        start, self._state_floats = self._state_floats, self._state_floats + floats + -floats % BAND
+        start = self._state_floats
+        self._state_floats = self._state_floats + floats + -floats % BAND
         return start
 
     def finish(self) -> None:

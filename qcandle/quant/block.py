@@ -60,7 +60,8 @@ class Block:
     """A tile's block with one lane for each row, or, given `row`, that row with one lane for each word asked for."""
 
     def __init__(self, tile: View, row: Int | None = None) -> None:
-        self.tile, self._row = tile, row
+        self.tile = tile
+        self._row = row
         self._shared: dict[object, Vec] = {}
 
     def once(self, key: object, compute: Callable[[], Vec]) -> Vec:
@@ -94,7 +95,8 @@ class Block:
         return self._join(pieces, EACH_BYTE)
 
     def _join(self, pieces: tuple[Bits, ...], repeat: int) -> Vec:
-        parts, position = [], 0
+        parts = []
+        position = 0
         for field, element, shift, width, adjacent in pieces:
             words = self.read(field, element)
             moved = spread_bits(words >> shift) << position if adjacent else shift_down(words, shift - position)

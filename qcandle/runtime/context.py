@@ -29,7 +29,8 @@ class Context:
         config = runner.decoder.config
         if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
             raise InputError(f"max_length must be a positive whole number, not {max_length!r}")
-        self._runner, self._cache = runner, runner.decoder.new_cache()
+        self._runner = runner
+        self._cache = runner.decoder.new_cache()
         self._max_length = int(max_length or config.context_length)
         if config.learned_positions and self._max_length > config.context_length:
             raise InputError(f"max_length is {max_length}, but this model knows {config.context_length} positions")
@@ -72,7 +73,8 @@ class Context:
 
     def copy(self) -> "Context":
         twin = copy.copy(self)
-        twin._tokens, twin._cache = self._tokens[:], self._cache.copy()
+        twin._tokens = self._tokens[:]
+        twin._cache = self._cache.copy()
         return twin
 
     def _checked(self, ids: Iterable[int], after: int) -> list[int]:

@@ -24,7 +24,9 @@ class _Step(NamedTuple):
 
 class Runner:
     def __init__(self, decoder: Decoder, threads: int, progress: Progress) -> None:
-        self.decoder, self.threads, self.progress = decoder, threads, progress
+        self.decoder = decoder
+        self.threads = threads
+        self.progress = progress
         self._idle: dict[Shape, _Step] = {}  # least recently used first. A thread takes a step out to run it.
 
     def step(self, readings: Sequence[Reading], result: Result) -> NDArray[np.float32]:
@@ -55,6 +57,7 @@ class Runner:
         for age, old in enumerate(reversed(list(self._idle)), 1):
             if age >= _STEPS_KEPT or min(sum(old.counts), sum(shape.counts)) > _SMALL_STEP:
                 self._idle.pop(old, None)
-        plan, batch = Plan(self.threads), Batch(shape)
+        plan = Plan(self.threads)
+        batch = Batch(shape)
         with compiler.reporting(self.progress):
             return _Step(plan, batch, self.decoder.forward(plan, batch))

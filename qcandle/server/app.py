@@ -35,14 +35,17 @@ class Limits(NamedTuple):
 
 
 def _explain(_: Request, error: Exception) -> Response:
-    status, message = 400, str(error)
+    status = 400
+    message = str(error)
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, ValidationError):
         first = error.errors()[0]
         message = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
     elif isinstance(error, MemoryError):
-        status, message = 503, "the server is out of memory"
+        status = 503
+        message = "the server is out of memory"
     code = "context_length_exceeded" if "but the context holds" in message else None
     body = error_body(message, *_KINDS.get(status, ("invalid_request_error", code)))
     return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else None)
@@ -52,12 +55,14 @@ class _Door:
     """Counts the requests that are inside. One leaves when its response ends or its client goes."""
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine, self._limits = engine, limits
+        self._engine = engine
+        self._limits = limits
         self.inside: set[asyncio.Task[None]] = set()
 
     async def _body(self, request: Request) -> bytearray:
         """A body that is too large is read and dropped, or its sender would see a reset and not the error."""
-        body, size = bytearray(), 0
+        body = bytearray()
+        size = 0
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 async for chunk in request.stream():
@@ -72,7 +77,8 @@ class _Door:
     async def admit(
         self, request: Request, kind: type[schemas.Body], handle: Callable[[Any, Start], Awaitable[Response]]
     ) -> Response:
-        body, jobs = await self._body(request), list[Job]()
+        body = await self._body(request)
+        jobs = list[Job]()
         if len(self.inside) >= self._limits.parallel + self._limits.queue:
             raise HTTPException(429, f"{len(self.inside)} requests are running or waiting, which is the limit")
 
@@ -95,7 +101,8 @@ class _Door:
 def create_app(model: Model, name: str, limits: Limits, api_key: str | None) -> FastAPI:
     new_context = partial(model.context, max_length=limits.context_length)
     model.generate([0], max_tokens=2, context=new_context())  # a model that cannot generate should fail at once
-    door, endpoints = _Door(Engine(new_context, limits.parallel), limits), Endpoints(model, name, new_context)
+    door = _Door(Engine(new_context, limits.parallel), limits)
+    endpoints = Endpoints(model, name, new_context)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qcandle"}
 
     async def authorize(request: Request) -> None:
@@ -105,7 +112,8 @@ def create_app(model: Model, name: str, limits: Limits, api_key: str | None) -> 
         ):
             raise HTTPException(401, "the API key is missing or wrong")
 
-    app, v1 = FastAPI(openapi_url=None), APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    app = FastAPI(openapi_url=None)
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
     for kind in (HTTPException, ValidationError, QcandleError, MemoryError, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
 

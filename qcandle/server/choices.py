@@ -17,7 +17,9 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 class Choice:
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
-        self.index, self.answer, self._tokenizer = index, request.answer, tokenizer
+        self.index = index
+        self.answer = request.answer
+        self._tokenizer = tokenizer
         self.job = Job(request)
         self.jobs = [self.job]
 
@@ -27,7 +29,8 @@ class Choice:
     async def _pieces(self) -> AsyncIterator[tuple[str, list[TokenLogprob]]]:
         sent = 0
         async for piece, count in self.job:
-            logprobs, sent = (self.answer.logprobs or [])[sent:count], count
+            logprobs = (self.answer.logprobs or [])[sent:count]
+            sent = count
             if piece or logprobs:
                 yield piece, logprobs
 
@@ -104,7 +107,8 @@ class ChatChoice(Choice):
         }
 
     def _message(self) -> tuple[dict[str, Any], str]:
-        done, calls = self.answer.completion(), list[dict[str, Any]]()
+        done = self.answer.completion()
+        calls = list[dict[str, Any]]()
         if self.functions:
             shown = b"".join(self._tokenizer._piece(token, special=True) for token in done.tokens)
             before, calls = tools.parse(shown.decode("utf-8", "replace"), self.functions)
@@ -120,7 +124,8 @@ class ChatChoice(Choice):
     async def parts(self) -> AsyncIterator[dict[str, Any]]:
         yield self._part({"role": "assistant", "content": ""}, [])
         controls = set(self._tokenizer._vocabulary.controls.values())
-        before_calls, sent = StopFilter(tools.OPENINGS if self.functions else ()), ""
+        before_calls = StopFilter(tools.OPENINGS if self.functions else ())
+        sent = ""
         async for piece, entries in self._pieces():
             tokens = self.answer.tokens if self.functions else []
             is_held = before_calls.has_stopped or not controls.isdisjoint(tokens[:])
@@ -137,5 +142,6 @@ class ChatChoice(Choice):
     async def whole(self) -> dict[str, Any]:
         async for _ in self.job:
             pass
-        (message, reason), logprobs = self._message(), self._logprobs(self.answer.logprobs or [])
+        (message, reason) = self._message()
+        logprobs = self._logprobs(self.answer.logprobs or [])
         return {"index": self.index, "message": message, "logprobs": logprobs, "finish_reason": reason}

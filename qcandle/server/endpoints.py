@@ -40,7 +40,9 @@ def _usage(choices: Sequence[Choice], per_prompt: int) -> dict[str, Any]:
 
 class Endpoints:
     def __init__(self, model: Model, name: str, new_context: Callable[[], Context]) -> None:
-        self._model, self._name, self._new_context = model, name, new_context
+        self._model = model
+        self._name = name
+        self._new_context = new_context
 
     def _requests(self, prompts: list[Any], body: schemas.Generation, options: dict[str, Any]) -> list[Request]:
         """`n` for each prompt. This tokenizes, so it runs off the event loop."""
@@ -87,13 +89,12 @@ class Endpoints:
         prompts = schemas.each_text(body.prompt, schemas.MAX_CHOICES // (body.n or 1))
         limit = body.max_tokens if "max_tokens" in body.model_fields_set else _COMPLETION_TOKENS
         options = body.options() | {"max_tokens": limit, "logprobs": body.logprobs, "parse_special": True}
-        tokenizer, choices = self._model.tokenizer, []
+        tokenizer = self._model.tokenizer
+        choices = []
         for index, request in enumerate(await asyncio.to_thread(self._requests, prompts, body, options)):
-            choice, prompt, ids = (
-                TextChoice(index, request, tokenizer),
-                prompts[index // (body.n or 1)],
-                request.answer.prompt,
-            )
+            choice = TextChoice(index, request, tokenizer)
+            prompt = prompts[index // (body.n or 1)]
+            ids = request.answer.prompt
             if body.echo:
                 choice.echo = (
                     prompt if isinstance(prompt, str) else tokenizer.decode(t for t in ids if t < len(tokenizer))
@@ -107,7 +108,8 @@ class Endpoints:
         return await self._respond(choices, body, "text_completion", start)
 
     async def chat(self, body: schemas.ChatBody, start: Start) -> Response:
-        tokenizer, variables = self._model.tokenizer, dict(body.chat_template_kwargs or {})
+        tokenizer = self._model.tokenizer
+        variables = dict(body.chat_template_kwargs or {})
         functions = tools.offered(body, tokenizer._tool_template or tokenizer.chat_template or "")
         if functions:
             variables["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools or []]
@@ -124,13 +126,15 @@ class Endpoints:
         return await self._respond(choices, body, "chat.completion", start)
 
     async def embed(self, body: schemas.EmbeddingBody, start: Start) -> Response:
-        texts, width = schemas.each_text(body.input, schemas.MAX_EMBEDDINGS), self._model._config.width
+        texts = schemas.each_text(body.input, schemas.MAX_EMBEDDINGS)
+        width = self._model._config.width
         if (body.dimensions or width) > width:
             raise InputError(f"dimensions is {body.dimensions}, but this model's embeddings have {width}")
         encoded = await asyncio.to_thread(
             lambda: [self._new_context()._checked(self._model._encode(t, {}), 0) for t in texts]
         )
-        job, data = Job(self._model.embed([ids], normalize=False)[0, : body.dimensions] for ids in encoded), list[Any]()
+        job = Job(self._model.embed([ids], normalize=False)[0, : body.dimensions] for ids in encoded)
+        data = list[Any]()
         start([job])
         async for vector in job:
             unit = vector / (np.linalg.norm(vector) or 1)

@@ -22,9 +22,12 @@ class Job:
     """Work for the engine: a `Request`, whose items are pieces of text, or else an iterator of any items."""
 
     def __init__(self, work: Request | Iterator[Any], items_in_turn: int = 1) -> None:
-        self.work, self.items_in_turn, self.is_cancelled = work, items_in_turn, False
+        self.work = work
+        self.items_in_turn = items_in_turn
+        self.is_cancelled = False
         self.reused_tokens = 0
-        self._loop, self._items = asyncio.get_running_loop(), asyncio.Queue[Any]()
+        self._loop = asyncio.get_running_loop()
+        self._items = asyncio.Queue[Any]()
 
     def put(self, item: Any) -> None:
         with suppress(RuntimeError):  # the server has ended
@@ -39,8 +42,11 @@ class Job:
 
 class Engine:
     def __init__(self, new_context: Callable[[], Context], parallel: int) -> None:
-        self.new_context, self._parallel = new_context, parallel
-        self._inbox, self._waiting, self._running = SimpleQueue[Job](), deque[Job](), list[Job]()
+        self.new_context = new_context
+        self._parallel = parallel
+        self._inbox = SimpleQueue[Job]()
+        self._waiting = deque[Job]()
+        self._running = list[Job]()
         self._idle: deque[Context] = deque(maxlen=parallel)  # of finished requests, for their prefixes
         threading.Thread(target=self._serve, name="qcandle-engine", daemon=True).start()
 

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from qcandle.errors import InputError
 
-MAX_CHOICES, MAX_EMBEDDINGS, MAX_ALTERNATIVES = 256, 2048, 20
+MAX_CHOICES = 256
+MAX_EMBEDDINGS = 2048
+MAX_ALTERNATIVES = 20
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _PASSED_ON = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),

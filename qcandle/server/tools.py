@@ -34,7 +34,8 @@ def is_forced(body: ChatBody) -> bool:
 
 def call_schema(functions: dict[str, Function]) -> dict[str, Any]:
     """Of one call to any of them."""
-    definitions, choices = {}, []
+    definitions = {}
+    choices = []
     for index, (name, function) in enumerate(functions.items()):
         parameters = {"type": "object", **(function.parameters or {"additionalProperties": False})}
         # Each schema refers to its own parts from its own root, which is now further down.

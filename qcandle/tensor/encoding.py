@@ -30,8 +30,12 @@ def _flag(flags: View, which: int, values: Vec) -> None:
 class _Encoder:
     def __init__(self, format: Quantized, values: View, importance: View | None, flags: View) -> None:
         self.importance = importance
-        self.format, self.values, self.flags, self.lanes = format, values, flags, values.shape[1]
-        self.codes, self.costs = local(np.int32, *values.shape), local(np.float32, *values.shape)
+        self.format = format
+        self.values = values
+        self.flags = flags
+        self.lanes = values.shape[1]
+        self.codes = local(np.int32, *values.shape)
+        self.costs = local(np.float32, *values.shape)
         self.out = BlockWriter(local(tile_layout(format.block, self.lanes)))
 
     def store(self, field: str, value: Vec) -> Vec:
@@ -65,7 +69,8 @@ class _Encoder:
 
     def weigh(self) -> None:
         """An error counts for more in an important column, and somewhat more in a large weight."""
-        columns, squares = self.format.columns, self.group(0).zero()
+        columns = self.format.columns
+        squares = self.group(0).zero()
         peak = abs(extremes(self.values, columns)[2])
         for column in loop(columns):
             relative = ratio(self.values[column, :], peak)
@@ -89,7 +94,8 @@ class _Encoder:
     def _multiples(self, format: KQuant, index: Vec, fits: tuple[View, View], d: Vec, dmin: Vec) -> Best:
         """The best of the multiples of `d` and `dmin` that lie around a group's free fit."""
         low, high = format.scale_range
-        near_scale, near_offset = rounded(ratio(fits[0][index, :], d)), rounded(ratio(fits[1][index, :], dmin))
+        near_scale = rounded(ratio(fits[0][index, :], d))
+        near_offset = rounded(ratio(fits[1][index, :], dmin))
         best = Best(clip(near_scale, low, high), clip(near_offset, 0, high))
         for trial in loop(9 if format.has_offset else 3):
             scale = clip(near_scale + (trial % 3 - 1).astype(np.float32), low, high)
@@ -99,9 +105,11 @@ class _Encoder:
 
     def _refitted(self, step: Vec, fits: View, limits: tuple[int, int]) -> Vec:
         """The step whose multiples come closest to the fits, above all in the groups that count most."""
-        products, squares = self.group(0).zero(), self.group(0).zero()
+        products = self.group(0).zero()
+        squares = self.group(0).zero()
         for index in loop(fits.shape[0]):
-            cost, multiple = self.group(0).zero(), clip(rounded(ratio(fits[index, :], step)), *limits)
+            cost = self.group(0).zero()
+            multiple = clip(rounded(ratio(fits[index, :], step)), *limits)
             for column in loop(self.format.group):
                 cost.value += self.group(index).costs[column, :]
             products.value += cost.value * multiple * fits[index, :]
@@ -110,14 +118,16 @@ class _Encoder:
 
     def search_groups(self, format: KQuant) -> None:
         """Fit each group freely. Then try a few `d` and `dmin` that put the largest fits near the last multiple."""
-        count, (low, high) = format.columns // format.group, format.scale_range
+        count = format.columns // format.group
+        (low, high) = format.scale_range
         fits = scales, offsets = local(np.float32, count, self.lanes), local(np.float32, count, self.lanes)
         for index in loop(count):
             scales[index, :], offsets[index, :] = fit(format, self.group(index), any_offset=False)
         steps = extremes(scales, count)[2] / (low or high), extremes(offsets, count)[1] / high
         best = Best(*steps)
         for trial in loop(_STEP_TRIALS):
-            stretch, error = 1.0 + (2 - trial).astype(np.float32) * (0.5 / high), self.group(0).zero()
+            stretch = 1.0 + (2 - trial).astype(np.float32) * (0.5 / high)
+            error = self.group(0).zero()
             d, dmin = (
                 from_half(to_half(where(trial > 0, self._refitted(step * stretch, free, format.scale_range), step)))
                 for step, free in zip(steps, fits, strict=True)
@@ -126,7 +136,8 @@ class _Encoder:
                 error.value += self._multiples(format, index, fits, d, dmin).error
             best.offer(error.value, d, dmin)
         d, dmin = best.values
-        d, dmin = self.store("d", d), self.store("dmin", dmin) if format.has_offset else dmin
+        d = self.store("d", d)
+        dmin = self.store("dmin", dmin) if format.has_offset else dmin
         for index in loop(count):
             scales[index, :], offsets[index, :] = scale, offset = self._multiples(format, index, fits, d, dmin).values
             self.round_group(index, d * scale, dmin * offset)
@@ -143,7 +154,8 @@ class _Encoder:
 
 def _copy_lane(tile: View, lane: Vec, out: View) -> None:
     for name in out.dtype.names or ():
-        source, field = getattr(tile, name), getattr(out, name)
+        source = getattr(tile, name)
+        field = getattr(out, name)
         for element in range(field.shape[0]):
             field[element, 0] = source[element, lane]
 
@@ -151,8 +163,10 @@ def _copy_lane(tile: View, lane: Vec, out: View) -> None:
 @kernel
 def encode(tile: Vec, /, groups: Any, importance: Any, out: Any, flags: Any, *, format: Quantized) -> None:
     """groups: (rows, groups in a row) of F32 blocks; importance: (columns,) or None; out: (rows, blocks in a row)."""
-    lanes, parts = target.current().tile_rows, format.columns // GROUP
-    sources, scratch = tile_sources(groups, tile, lanes), local(tile_layout(groups.dtype, lanes), parts)
+    lanes = target.current().tile_rows
+    parts = format.columns // GROUP
+    sources = tile_sources(groups, tile, lanes)
+    scratch = local(tile_layout(groups.dtype, lanes), parts)
     values = view_at(scratch.address, np.float32, (format.columns, lanes))
     for block in loop(out.shape[1]):
         for part in loop(parts):

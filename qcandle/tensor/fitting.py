@@ -32,7 +32,8 @@ def extremes(values: View, size: int) -> tuple[Vec, Vec, Vec]:
     least, greatest, peak = (Variable(values[0, :]) for _ in range(3))
     for i in loop(1, size):
         x = values[i, :]
-        least.value, greatest.value = minimum(x, least.value), maximum(x, greatest.value)
+        least.value = minimum(x, least.value)
+        greatest.value = maximum(x, greatest.value)
         peak.value = where(abs(x) > abs(peak.value), x, peak.value)
     return least.value, greatest.value, peak.value
 
@@ -59,7 +60,8 @@ class Best:
 
 
 def squared_error(format: Quantized, group: Group, scale: Vec, offset: Vec) -> Vec:
-    error, inverse = group.zero(), ratio(1.0, scale)
+    error = group.zero()
+    inverse = ratio(1.0, scale)
     for i in loop(group.size):
         shifted = group.values[i, :] + offset
         miss = fma(format.nearest(shifted * inverse), -scale, shifted)
@@ -72,9 +74,11 @@ def _least_squares(format: Quantized, group: Group, scale: Vec, offset: Vec, any
 
     Errors leave out the weights' own sum of squares, which is the same for every trial.
     """
-    sums, inverse = [group.zero() for _ in range(5)], ratio(1.0, scale)
+    sums = [group.zero() for _ in range(5)]
+    inverse = ratio(1.0, scale)
     for i in loop(group.size):
-        x, cost = group.values[i, :], group.costs[i, :]
+        x = group.values[i, :]
+        cost = group.costs[i, :]
         level = format.nearest((x + offset) * inverse)
         for running, term in zip(
             sums, (cost * level * level, cost * level * x, cost * level, cost * x, cost), strict=True
@@ -103,7 +107,8 @@ def fit(format: Quantized, group: Group, *, any_offset: bool) -> list[Vec]:
             scale = (greatest + offset) / (high + slack)
             start = offset + scale * where(trial % 2 > 0, slack, 0.0)
         else:  # every fourth puts the peak at the shorter end
-            scale, start = peak / (where(trial % 4 > 0, constant(low, np.float32), high) + slack), offset
+            scale = peak / (where(trial % 4 > 0, constant(low, np.float32), high) + slack)
+            start = offset
         best.offer(*_least_squares(format, group, scale, start, any_offset))
     scale, offset = best.values
     best.offer(*_least_squares(format, group, scale, offset, any_offset))

@@ -43,7 +43,8 @@ class QTensor:
         self._shape = tuple(map(operator.index, shape))
         if not self._shape or min(self._shape) < 0:
             raise InputError(f"{self._shape} is not the shape of a tensor")
-        rows, width = prod(self._shape[:-1]), row_bytes(self._dtype, self._shape[-1])
+        rows = prod(self._shape[:-1])
+        width = row_bytes(self._dtype, self._shape[-1])
         raw = np.ascontiguousarray(data if isinstance(data, np.ndarray) else memoryview(data)).ravel().view(np.uint8)
         if raw.size != rows * width:
             raise InputError(f"a {self._dtype} tensor of shape {self._shape} has {rows * width} bytes, not {raw.size}")
@@ -125,7 +126,8 @@ class QTensor:
     def dequantize(self, *, threads: int | None = None) -> NDArray[np.float32]:
         if isinstance(self._dtype, Plain):
             return self._plain().astype(np.float32)
-        matrix, plan = self._matrix(), Plan(thread_count(threads))
+        matrix = self._matrix()
+        plan = Plan(thread_count(threads))
         out = np.empty((matrix.rows, groups_in(matrix.columns) * GROUP), np.float32)
         if out.size:
             expand_rows(plan, matrix, None, out)
@@ -134,7 +136,9 @@ class QTensor:
 
     def matmul_t(self, x: ArrayLike, *, exact: bool = False, threads: int | None = None) -> NDArray[np.float32]:
         """`x @ w.T` for `x` of (..., columns). Beside quantized weights, `x` is rounded to int8 unless `exact`."""
-        matrix, plan, values = self._matrix(), Plan(thread_count(threads)), as_float32(x, "x")
+        matrix = self._matrix()
+        plan = Plan(thread_count(threads))
+        values = as_float32(x, "x")
         if len(self._shape) != 2 or values.shape[-1:] != (matrix.columns,):
             raise InputError(f"cannot multiply x of shape {values.shape} by the transpose of shape {self._shape}")
         tokens = values.reshape(prod(values.shape[:-1]), matrix.columns)
@@ -166,7 +170,10 @@ class Deferred(QTensor):
         make: Callable[[], QTensor],
         release: Callable[[], None] = lambda: None,
     ) -> None:
-        self._dtype, self._shape, self._make, self._release = dtype, shape, make, release  # type: ignore[method-assign]
+        self._dtype = dtype
+        self._shape = shape
+        self._make = make
+        self._release = release  # type: ignore[method-assign]
 
     def _present(self) -> QTensor:
         made = self._make()
@@ -188,7 +195,8 @@ class Transposed:
     __array_ufunc__ = None  # or NumPy would expand the weights instead of deferring to us
 
     def __init__(self, tensor: QTensor) -> None:
-        self.T, self.shape = tensor, tensor.shape[::-1]
+        self.T = tensor
+        self.shape = tensor.shape[::-1]
 
     def __rmatmul__(self, x: ArrayLike) -> NDArray[np.float32]:
         return self.T.matmul_t(x)

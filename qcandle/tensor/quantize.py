@@ -44,7 +44,9 @@ def _encode(x: NDArray[np.float32], format: GgmlDType, importance: Any, threads:
         assert isinstance(format, Floats)
         flat = np.pad(x.ravel(), (0, -x.size % GROUP)) if x.size % GROUP else x.ravel()
         out = np.empty(flat.size, format.block[0].base)
-        task, units, out = encode_floats(flat, out, flags, format=format), -(-flat.size // FLOAT_RUN), out[: x.size]
+        task = encode_floats(flat, out, flags, format=format)
+        units = -(-flat.size // FLOAT_RUN)
+        out = out[: x.size]
     run_once(task, units, threads, cost=1000 * x.size)
     if flags[NOT_FINITE]:
         raise InputError("the weights hold NaN or infinity, which cannot be quantized")
@@ -61,17 +63,21 @@ def quantize(
     threads: int | None = None,
 ) -> QTensor:
     """`importance` says how much each column's errors matter: (columns,), or (experts, columns) for a 3-D array."""
-    format, threads = writable(type), thread_count(threads)
+    format = writable(type)
+    threads = thread_count(threads)
     source: Any = array if isinstance(array, QTensor | np.ndarray) else as_float32(array, "the weights")
     if not source.shape:
         raise InputError("a single number cannot be quantized")
-    shape, count, columns = source.shape, prod(source.shape[:-1]), source.shape[-1]
+    shape = source.shape
+    count = prod(source.shape[:-1])
+    columns = source.shape[-1]
     data = np.empty((count, row_bytes(format, columns)), np.uint8)
     if data.size:
         rows = QTensor(source.data, source.dtype, (count, columns)) if isinstance(source, QTensor) else source
         rows = rows if isinstance(rows, QTensor) else rows.reshape(count, columns)
         matrices: Any = [None] if importance is None else _importance(importance, shape, format.importance_floor)
-        height, step = count // len(matrices), max(1, _WEIGHTS_AT_ONCE // columns // GROUP) * GROUP
+        height = count // len(matrices)
+        step = max(1, _WEIGHTS_AT_ONCE // columns // GROUP) * GROUP
         for index, weights in enumerate(matrices):
             for start in range(index * height, (index + 1) * height, step):
                 run = slice(start, min(start + step, (index + 1) * height))

@@ -37,7 +37,8 @@ class Disguise:
     """Carries control tokens' text through a template as stand-ins, so that it comes out as text, not as tokens."""
 
     def __init__(self, controls: re.Pattern[str]) -> None:
-        self._controls, self._mark = controls, f"{int.from_bytes(os.urandom(12))}"  # digits survive any filter
+        self._controls = controls
+        self._mark = f"{int.from_bytes(os.urandom(12))}"  # digits survive any filter
         self._hidden: list[str] = []
 
     def hide(self, value: Any) -> Any:

@@ -29,8 +29,11 @@ class SentencePiece:
         from sentencepiece import SentencePieceProcessor
         from sentencepiece import sentencepiece_model_pb2 as proto
 
-        model, ids, unknown = proto.ModelProto(), self.vocabulary.encodable(), self.vocabulary.unknown or 0
-        model.trainer_spec.model_type, model.trainer_spec.byte_fallback = proto.TrainerSpec.BPE, True
+        model = proto.ModelProto()
+        ids = self.vocabulary.encodable()
+        unknown = self.vocabulary.unknown or 0
+        model.trainer_spec.model_type = proto.TrainerSpec.BPE
+        model.trainer_spec.byte_fallback = True
         model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
         model.pieces.add(piece="<no such piece>", type=TokenType.UNKNOWN)
         ours = [unknown]

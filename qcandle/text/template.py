@@ -66,7 +66,8 @@ def _compiled(source: str) -> Template:
 @contextmanager
 def _time_limit() -> Iterator[None]:
     """Jinja's sandbox lets a template loop for ever, so look at the clock on each of its lines."""
-    deadline, previous = time.monotonic() + MAX_SECONDS, sys.gettrace()
+    deadline = time.monotonic() + MAX_SECONDS
+    previous = sys.gettrace()
 
     def watch(frame: FrameType, *_: object) -> Any:
         if time.monotonic() > deadline:
@@ -82,7 +83,9 @@ def _time_limit() -> Iterator[None]:
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
     try:
-        template, pieces, size = _compiled(source), [], 0
+        template = _compiled(source)
+        pieces = []
+        size = 0
         with _time_limit():
             for piece in template.generate(variables):
                 pieces.append(piece)

@@ -84,7 +84,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: it holds {text[error.start]!r}") from None
-        ids, strips = [], False
+        ids = []
+        strips = False
         for index, piece in enumerate(specials.split(text)):  # text and special tokens alternate
             if index % 2:
                 ids.append(self._vocabulary.ids[piece])
@@ -124,7 +125,8 @@ class Tokenizer:
         source = self._tool_template if template_variables.get("tools") and self._tool_template else self._template
         if not source:
             raise InputError("this model has no chat template, so it takes plain text and not messages")
-        vocabulary, disguise = self._vocabulary, Disguise(self._controls)
+        vocabulary = self._vocabulary
+        disguise = Disguise(self._controls)
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
@@ -149,14 +151,17 @@ class Detokenizer:
     """Text from one token at a time. A character that is split across tokens waits until it is whole."""
 
     def __init__(self, tokenizer: Tokenizer, *, special: bool = False, after: Sequence[int] = ()) -> None:
-        self._tokenizer, self._special, self._bos = tokenizer, special, tokenizer._vocabulary.bos
+        self._tokenizer = tokenizer
+        self._special = special
+        self._bos = tokenizer._vocabulary.bos
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drops_space = tokenizer._scheme.adds_space and all(token == self._bos for token in after)
 
     def add(self, token: int) -> str:
         piece = self._tokenizer._piece(token, self._special)
         if self._drops_space and token != self._bos:  # the one that encoding put before the text
-            piece, self._drops_space = piece.removeprefix(b" "), False
+            piece = piece.removeprefix(b" ")
+            self._drops_space = False
         return self._decoder.decode(piece)
 
     def finish(self) -> str:

@@ -33,7 +33,8 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, readings: Sequence[Reading], result: Result) -> "Shape":
         needed = max(segments_in(reading.cache.length + len(reading.ids)) for reading in readings)
-        counts, outputs = tuple(len(r.ids) for r in readings), tuple(r.outputs for r in readings)
+        counts = tuple(len(r.ids) for r in readings)
+        outputs = tuple(r.outputs for r in readings)
         return cls(counts, outputs, result, max(_FEWEST_SEGMENTS, 1 << (needed - 1).bit_length()))
 
 
@@ -41,9 +42,11 @@ class Batch:
     """The buffers through which a recorded plan learns each step's tokens and positions."""
 
     def __init__(self, shape: Shape) -> None:
-        self.shape, self.tokens = shape, sum(shape.counts)
+        self.shape = shape
+        self.tokens = sum(shape.counts)
         self.ids, self.positions = np.zeros((2, self.tokens), np.int64)
-        self.places, self.capacities = np.zeros(len(shape.counts), _PLACE), list[int]()
+        self.places = np.zeros(len(shape.counts), _PLACE)
+        self.capacities = list[int]()
         ends = list(accumulate(shape.counts))
         self.rows = [slice(end - count, end) for end, count in zip(ends, shape.counts, strict=True)]
         self.output_rows = [row for end, n in zip(ends, shape.outputs, strict=True) for row in range(end - n, end)]
@@ -52,7 +55,8 @@ class Batch:
     def fill(self, readings: Sequence[Reading]) -> None:
         for index, (rows, (cache, ids, _, _)) in enumerate(zip(self.rows, readings, strict=True)):
             cache.reserve(cache.length + len(ids))
-            self.ids[rows], self.positions[rows] = ids, range(cache.length, cache.length + len(ids))
+            self.ids[rows] = ids
+            self.positions[rows] = range(cache.length, cache.length + len(ids))
             self.places[index] = cache.length, *cache.addresses
         self.capacities[:] = [reading.capacity for reading in readings]
         for update in self.on_fill:

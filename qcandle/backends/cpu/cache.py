@@ -42,7 +42,8 @@ class Cache:
     """Keys and values can be cut back to any position. A recurrent state can only go back to where it was saved."""
 
     def __init__(self, attention_layers: int, heads: Heads, state_floats: int) -> None:
-        self._layers, self._heads = attention_layers, heads
+        self._layers = attention_layers
+        self._heads = heads
         self._state = zeros(np.float32, state_floats)
         self._saved: tuple[int, NDArray[np.float32] | None] = 0, None
         self._set_segments([])
@@ -54,7 +55,9 @@ class Cache:
 
     def _set_segments(self, segments: list[NDArray[np.void]]) -> None:
         table = np.array([segment.ctypes.data for segment in segments], np.int64)
-        self._segments, self._table, self.addresses = segments, table, (table.ctypes.data, self._state.ctypes.data)
+        self._segments = segments
+        self._table = table
+        self.addresses = (table.ctypes.data, self._state.ctypes.data)
 
     def reserve(self, positions: int) -> None:
         if (missing := segments_in(positions) - len(self._segments)) > 0:
@@ -71,7 +74,8 @@ class Cache:
             self.length = position
         elif not 0 <= self.length <= position:
             self._saved = self._saved if self._saved[0] <= position else (0, None)
-            self.length, self._state[:] = -1, 0 if self._saved[1] is None else self._saved[1]
+            self.length = -1
+            self._state[:] = 0 if self._saved[1] is None else self._saved[1]
             self.length = self._saved[0]
 
     def copy(self) -> "Cache":

@@ -18,8 +18,11 @@ from qcandle.kernels.memory import span, zeros
 from qcandle.kernels.packed import Dot
 from qcandle.kernels.vector import Vec, constant
 
-_MEMORY_BYTES, _UNIT_BYTES = 1 << 30, 1 << 18  # far more than any cache
-_DOT_ROUNDS, _DOT_UNITS, _DOT_WORDS = 20_000, 32, 8
+_MEMORY_BYTES = 1 << 30  # far more than any cache
+_UNIT_BYTES = 1 << 18
+_DOT_ROUNDS = 20_000
+_DOT_UNITS = 32
+_DOT_WORDS = 8
 
 
 def describe() -> str:
@@ -49,7 +52,8 @@ def _multiply(unit: Vec, /, operands: Any, out: Any, *, tokens: int) -> None:
     rows = target.current().tile_rows
     sums = [Variable(constant(0, np.int32, rows)) for _ in range(tokens)]
     for turn in loop(_DOT_ROUNDS):
-        words, dots = operands[turn % 2], [Dot((0, 15), rows, so_far.value) for so_far in sums]
+        words = operands[turn % 2]
+        dots = [Dot((0, 15), rows, so_far.value) for so_far in sums]
         for word in range(_DOT_WORDS):
             for token, dot in enumerate(dots):
                 dot.add(words[span(word * rows, rows)], words[512 + token * _DOT_WORDS + word])
@@ -74,14 +78,16 @@ def seconds(run: Callable[[], object]) -> float:
 def memory_ceiling(threads: int) -> float:
     """Bytes per second, at the best of several prefetch distances."""
     units = _MEMORY_BYTES // _UNIT_BYTES
-    memory, out = zeros(np.int32, units, _UNIT_BYTES // 4), zeros(np.int32, units, 32)
+    memory = zeros(np.int32, units, _UNIT_BYTES // 4)
+    out = zeros(np.int32, units, 32)
     memory[:] = 1  # untouched pages would all be one page of zeros
     return _MEMORY_BYTES / min(_best_seconds(_read(memory, out, ahead=n), units, threads) for n in (0, 2048, 8192))
 
 
 def arithmetic_ceiling(threads: int) -> float:
     """Multiply-adds of bytes per second."""
-    units, tokens = _DOT_UNITS * threads, 6 if target.current().registers == 32 else 4
+    units = _DOT_UNITS * threads
+    tokens = 6 if target.current().registers == 32 else 4
     task = _multiply(zeros(np.int32, 2, 1024), zeros(np.int32, units, 32), tokens=tokens)
     work = units * _DOT_ROUNDS * _DOT_WORDS * tokens * target.current().tile_rows * 4
     return work / _best_seconds(task, units, threads)

@@ -18,7 +18,8 @@ T = TypeVar("T")
 
 # In multiply-adds. Getting the GIL back from a busy thread takes 5 ms, so short plans keep it. Long ones come
 # back to Python between slices, where Ctrl-C is noticed.
-_SHORT_PLAN, _SLICE = 2e9, 3e10
+_SHORT_PLAN = 2e9
+_SLICE = 3e10
 
 
 class Job(NamedTuple):
@@ -83,7 +84,8 @@ class Plan:
         """Of the table of jobs that the pool reads."""
         tasks = np.array([(t.entry, t.arguments, units) for job in self._jobs for t, units in job.tasks], TASK)
         self._kept[TASK] = tasks
-        address, jobs = tasks.ctypes.data, []
+        address = tasks.ctypes.data
+        jobs = []
         for job in self._jobs:
             jobs.append((address, job.units))
             address += len(job.tasks) * TASK.itemsize
@@ -91,16 +93,21 @@ class Plan:
 
     @cached_property
     def _slices(self) -> tuple[list[tuple[int, int]], bool]:
-        slices, first, cost = [], 0, 0.0
+        slices = []
+        first = 0
+        cost = 0.0
         for stop, job in enumerate(self._jobs, 1):
             cost += job.cost
             if cost >= _SLICE or stop == len(self._jobs):
                 slices.append((first, stop))
-                first, cost = stop, 0.0
+                first = stop
+                cost = 0.0
         return slices, sum(job.cost for job in self._jobs) < _SHORT_PLAN
 
     def run(self) -> None:
-        pool, address, (slices, is_short) = shared_pool(self.threads), self._address, self._slices
+        pool = shared_pool(self.threads)
+        address = self._address
+        (slices, is_short) = self._slices
         if profiler := _profiler.get():
             marks = [time.perf_counter()]
             for index in range(len(self._jobs)):

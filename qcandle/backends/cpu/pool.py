@@ -26,7 +26,9 @@ JOB = np.dtype([("tasks", "i8"), ("units", "i8")])  # the address of its first T
 # Contended words get two cache lines each, since CPUs fetch lines in pairs.
 _SEAT = np.dtype({"names": ["unclaimed", "end", "tasks", "parked", "lock"], "formats": ["i8"] * 5, "itemsize": 128})
 _COUNTER = np.dtype({"names": ["count"], "formats": ["i8"], "itemsize": 128})
-_SPINS, _YIELDS = 2_000, 1_000  # an idle worker spins, then yields, then parks
+# An idle worker spins, then yields, then parks.
+_SPINS = 2_000
+_YIELDS = 1_000
 
 
 class _Shared(NamedTuple):
@@ -39,7 +41,9 @@ class _Shared(NamedTuple):
 
 
 def _run_unit(tasks: Vec, unit: Vec) -> None:
-    table, index, rest = view_at(tasks, TASK, (1,)), Variable(0), Variable(unit)
+    table = view_at(tasks, TASK, (1,))
+    index = Variable(0)
+    rest = Variable(unit)
     with repeat_while(lambda: rest.value >= table.units[index.value]):
         rest.value -= table.units[index.value]
         index.value += 1
@@ -47,7 +51,8 @@ def _run_unit(tasks: Vec, unit: Vec) -> None:
 
 
 def _work(shared: _Shared, me: Int) -> None:
-    threads, done = shared.seats.shape[0], Variable(0)
+    threads = shared.seats.shape[0]
+    done = Variable(0)
     for turn in loop(me, me + threads):
         seat = shared.seats[turn % threads]
         with repeat_while(lambda: seat.unclaimed.acquire() > 0):
@@ -68,7 +73,8 @@ def _wait(shared: _Shared, waited: Variable) -> None:
 
 @kernel
 def _serve(me: Vec, /, shared: _Shared) -> None:
-    seat, idle = shared.seats[me], Variable(0)
+    seat = shared.seats[me]
+    idle = Variable(0)
     call_address(shared.acquire_lock, seat.lock[()], 1)  # held from now on, so the next acquire waits for a poster
     with repeat_while(lambda: constant(True, bool)):
         with when(seat.unclaimed.acquire() > 0):
@@ -82,11 +88,14 @@ def _serve(me: Vec, /, shared: _Shared) -> None:
 
 
 def _share(shared: _Shared, job: View) -> None:
-    threads, units = shared.seats.shape[0], job.units[()]
+    threads = shared.seats.shape[0]
+    units = job.units[()]
     shared.unfinished[0].count.release(units)
     for index in loop(threads):
-        seat, end = shared.seats[index], (index + 1) * units // threads
-        seat.tasks[()], seat.end[()] = job.tasks[()], end
+        seat = shared.seats[index]
+        end = (index + 1) * units // threads
+        seat.tasks[()] = job.tasks[()]
+        seat.end[()] = end
         seat.unclaimed.release(end - index * units // threads)
     for index in loop(1, threads):
         seat = shared.seats[index]
@@ -124,7 +133,8 @@ class Pool:
         yield_cpu = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
         functions = (python.PyThread_acquire_lock, python.PyThread_release_lock, yield_cpu)
         shared = _Shared(zeros(_SEAT, threads), zeros(_COUNTER, 1), zeros(_COUNTER, 1), *map(_address, functions))
-        self._post, self._serve = _post(shared), _serve(shared)
+        self._post = _post(shared)
+        self._serve = _serve(shared)
         python.Py_IncRef(ctypes.py_object(self))  # workers may still read the seats while Python exits
 
         self._post_holding_gil = self._post.function(3)

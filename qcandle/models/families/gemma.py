@@ -18,7 +18,8 @@ def _gemma(keys: Keys, *, period: int, window: int | None, local_rope: RopeConfi
 
 
 def gemma2(keys: Keys) -> Config:
-    window, rope = keys.count("attention.sliding_window", 4096), keys.rope(half_split=True)
+    window = keys.count("attention.sliding_window", 4096)
+    rope = keys.rope(half_split=True)
     return replace(
         _gemma(keys, period=2, window=window, local_rope=rope, layers_of_27b=46),
         attention_cap=keys.real("attn_logit_softcapping", 50.0),

@@ -19,7 +19,8 @@ def qwen3(keys: Keys) -> Config:
 def qwen35(keys: Keys) -> Config:
     """Three layers of the gated delta rule, then one of gated attention."""
     is_recurrent = keys.all_but_every(4, "full_attention_interval", "attention.recurrent_layers")
-    attention, recurrent = LayerConfig(keys.rope(half_split=True)), LayerConfig(None, mixer=Mixer.DELTA_RULE)
+    attention = LayerConfig(keys.rope(half_split=True))
+    recurrent = LayerConfig(None, mixer=Mixer.DELTA_RULE)
     size = keys.count("ssm.state_size", most=MAX_HEAD_SIZE)
     return replace(
         qwen3(keys),

@@ -9,11 +9,13 @@ from qcandle.quant.format import Floats
 
 
 class F32(Floats):
-    id, block = 0, layout(values="32f4")
+    id = 0
+    block = layout(values="32f4")
 
 
 class F16(Floats):
-    id, block = 1, layout(values="32f2")
+    id = 1
+    block = layout(values="32f2")
 
     def narrowed(self, x: Vec) -> Vec:
         return to_half(x)
@@ -22,7 +24,8 @@ class F16(Floats):
 class BF16(Floats):
     """The upper half of a float32."""
 
-    id, block = 30, layout(values="32u2")
+    id = 30
+    block = layout(values="32u2")
 
     def widened(self, stored: Vec) -> Vec:
         return (stored.astype(np.uint32) << 16).view(np.float32)

@@ -17,7 +17,8 @@ from qcandle.quant.format import Quantized
 class Gridded(Quantized):
     """Formulas count `point`s, of 4 or 8 weights, and `octet`s, of 8."""
 
-    columns, point_size = 256, 8
+    columns = 256
+    point_size = 8
 
     def point_bits(self, point: int) -> list[Bits]:
         raise NotImplementedError
@@ -49,7 +50,8 @@ class Gridded(Quantized):
 class Signed(Gridded):
     """The grid has magnitudes, and each octet a byte of signs."""
 
-    code_range, zero = (2, 126), 64
+    code_range = (2, 126)
+    zero = 64
 
     def sign_bits(self, octet: int) -> Bits:
         """Seven bits stand for eight with an even number of ones."""
@@ -81,7 +83,8 @@ def _odd_multiple(d: Vec, number: Vec) -> Vec:
 class IQ2_XXS(Signed):
     """Each 32 weights have a word of four points, and a word of four signs and a scale."""
 
-    id, block = 16, layout(d="f2", qs="16u4")
+    id = 16
+    block = layout(d="f2", qs="16u4")
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point // 4 * 8 + point % 4)]
@@ -94,7 +97,9 @@ class IQ2_XXS(Signed):
 
 
 class IQ2_XS(Signed):
-    id, block, group = 17, layout(d="f2", qs="16u4", scales="2u4"), 16
+    id = 17
+    block = layout(d="f2", qs="16u4", scales="2u4")
+    group = 16
 
     def point_bits(self, point: int) -> list[Bits]:
         return [_in_short("qs", point, 0, 9)]
@@ -107,7 +112,8 @@ class IQ2_XS(Signed):
 
 
 class IQ2_S(IQ2_XS):
-    id, block = 22, layout(d="f2", qs="8u4", signs="8u4", qh="2u4", scales="2u4")
+    id = 22
+    block = layout(d="f2", qs="8u4", signs="8u4", qh="2u4", scales="2u4")
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point), Bits("qh", point // 16, 2 * (point % 16), 2)]
@@ -117,7 +123,8 @@ class IQ2_S(IQ2_XS):
 
 
 class IQ3_XXS(Signed):
-    id, block = 18, layout(d="f2", qs="16u4", signs_and_scale="8u4")
+    id = 18
+    block = layout(d="f2", qs="16u4", signs_and_scale="8u4")
     point_size = 4
 
     def point_bits(self, point: int) -> list[Bits]:
@@ -131,8 +138,11 @@ class IQ3_XXS(Signed):
 
 
 class IQ3_S(Signed):
-    id, block = 21, layout(d="f2", qs="16u4", qh="2u4", signs="8u4", scales="u4")
-    code_range, zero, point_size = (1, 31), 16, 4
+    id = 21
+    block = layout(d="f2", qs="16u4", qh="2u4", signs="8u4", scales="u4")
+    code_range = (1, 31)
+    zero = 16
+    point_size = 4
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point), Bits("qh", point // 32, point % 32, 1)]
@@ -147,8 +157,10 @@ class IQ3_S(Signed):
 class IQ1_S(Gridded):
     """The grid has -1, 0 and 1, moved up or down by an eighth. Codes count eighths."""
 
-    id, block = 19, layout(d="f2", qs="8u4", qh="4u4")
-    code_range, zero = (7, 25), 16
+    id = 19
+    block = layout(d="f2", qs="8u4", qh="4u4")
+    code_range = (7, 25)
+    zero = 16
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point), _in_short("qh", point // 4, 3 * (point % 4), 3)]
@@ -168,7 +180,9 @@ class IQ1_S(Gridded):
 class IQ1_M(IQ1_S):
     """`d` is scattered over the top nibbles of the four 16-bit numbers in `scales`."""
 
-    id, block, group = 29, layout(qs="8u4", qh="4u4", scales="2u4"), 16
+    id = 29
+    block = layout(qs="8u4", qh="4u4", scales="2u4")
+    group = 16
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point), _nibble("qh", point)._replace(width=3)]

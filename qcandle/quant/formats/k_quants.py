@@ -32,8 +32,11 @@ class KQuant(Quantized):
 
 
 class Q2_K(KQuant):
-    id, block = 10, layout(scales="4u4", qs="16u4", d="f2", dmin="f2")
-    code_range, group, has_offset = (0, 3), 16, True
+    id = 10
+    block = layout(scales="4u4", qs="16u4", d="f2", dmin="f2")
+    code_range = (0, 3)
+    group = 16
+    has_offset = True
     scale_range = (0, 15)
 
     def code_bits(self, word: Index) -> list[Bits]:
@@ -47,9 +50,13 @@ class Q2_K(KQuant):
 
 
 class Q3_K(KQuant):
-    id, block = 11, layout(hmask="8u4", qs="16u4", scales="3u4", d="f2")
-    code_range, zero, group = (0, 7), 4, 16
-    scale_range, scale_zero = (-32, 31), 32
+    id = 11
+    block = layout(hmask="8u4", qs="16u4", scales="3u4", d="f2")
+    code_range = (0, 7)
+    zero = 4
+    group = 16
+    scale_range = (-32, 31)
+    scale_zero = 32
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2), planes("hmask", word, 1)]
@@ -62,8 +69,10 @@ class Q4_K(KQuant):
     """Bytes 0-3 of `scales` have the first four 6-bit scales, and 4-7 the offsets. The last four of each keep their
     low nibbles in bytes 8-11, and their top two bits above the first four."""
 
-    id, block = 12, layout(d="f2", dmin="f2", scales="3u4", qs="32u4")
-    code_range, has_offset = (0, 15), True
+    id = 12
+    block = layout(d="f2", dmin="f2", scales="3u4", qs="32u4")
+    code_range = (0, 15)
+    has_offset = True
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 4)]
@@ -80,7 +89,8 @@ class Q4_K(KQuant):
 
 
 class Q5_K(Q4_K):
-    id, block = 13, layout(d="f2", dmin="f2", scales="3u4", qh="8u4", qs="32u4")
+    id = 13
+    block = layout(d="f2", dmin="f2", scales="3u4", qh="8u4", qs="32u4")
     code_range = (0, 31)
 
     def code_bits(self, word: Index) -> list[Bits]:
@@ -88,9 +98,14 @@ class Q5_K(Q4_K):
 
 
 class Q6_K(KQuant):
-    id, block = 14, layout(ql="32u4", qh="16u4", scales="4u4", d="f2")
-    code_range, zero, group = (0, 63), 32, 16
-    scale_range, search_reach, importance_floor = (-128, 127), 2.0, 0.5
+    id = 14
+    block = layout(ql="32u4", qh="16u4", scales="4u4", d="f2")
+    code_range = (0, 63)
+    zero = 32
+    group = 16
+    scale_range = (-128, 127)
+    search_reach = 2.0
+    importance_floor = 0.5
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("ql", word, 4, run=16), planes("qh", word, 2)]

@@ -15,39 +15,48 @@ def nibbles(word: Index) -> Bits:
 
 
 class Q4_0(Quantized):
-    id, block = 2, layout(d="f2", qs="4u4")
-    code_range, zero = (0, 15), 8
+    id = 2
+    block = layout(d="f2", qs="4u4")
+    code_range = (0, 15)
+    zero = 8
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [nibbles(word)]
 
 
 class Q4_1(Q4_0):
-    id, block = 3, layout(d="f2", m="f2", qs="4u4")
-    zero, has_offset = 0, True
+    id = 3
+    block = layout(d="f2", m="f2", qs="4u4")
+    zero = 0
+    has_offset = True
 
     def offset(self, b: Block, group: int) -> Vec:
         return -b.read("m")
 
 
 class Q5_0(Quantized):
-    id, block = 6, layout(d="f2", qh="u4", qs="4u4")
-    code_range, zero = (0, 31), 16
+    id = 6
+    block = layout(d="f2", qh="u4", qs="4u4")
+    code_range = (0, 31)
+    zero = 16
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [nibbles(word), Bits("qh", 0, 4 * word, 1, adjacent=True)]
 
 
 class Q5_1(Q5_0):
-    id, block = 7, layout(d="f2", m="f2", qh="u4", qs="4u4")
-    zero, has_offset = 0, True
+    id = 7
+    block = layout(d="f2", m="f2", qh="u4", qs="4u4")
+    zero = 0
+    has_offset = True
 
     def offset(self, b: Block, group: int) -> Vec:
         return -b.read("m")
 
 
 class Q8_0(Quantized):
-    id, block = 8, layout(d="f2", qs="8u4")
+    id = 8
+    block = layout(d="f2", qs="8u4")
     code_range = (-128, 127)
 
     def code_bits(self, word: Index) -> list[Bits]:
@@ -57,7 +66,8 @@ class Q8_0(Quantized):
 class Q8_1(Q8_0):
     """`s` is the sum of the weights."""
 
-    id, block = 9, layout(d="f2", s="f2", qs="8u4")
+    id = 9
+    block = layout(d="f2", s="f2", qs="8u4")
 
     def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
         out.put_float("s", d * sum((codes[column, :] for column in range(1, 32)), codes[0, :]).astype(np.float32))
@@ -66,7 +76,9 @@ class Q8_1(Q8_0):
 class Q8_K(Q8_0):
     """`sums` are those of each 16 codes."""
 
-    id, block, columns = 15, layout(d="f4", qs="64u4", sums="16i2"), 256
+    id = 15
+    block = layout(d="f4", qs="64u4", sums="16i2")
+    columns = 256
 
     def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
         for run in loop(16):

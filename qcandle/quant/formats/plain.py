@@ -9,20 +9,25 @@ class Plain(GgmlDType):
 
 
 class I8(Plain):
-    id, block = 24, layout(value="i1")
+    id = 24
+    block = layout(value="i1")
 
 
 class I16(Plain):
-    id, block = 25, layout(value="i2")
+    id = 25
+    block = layout(value="i2")
 
 
 class I32(Plain):
-    id, block = 26, layout(value="i4")
+    id = 26
+    block = layout(value="i4")
 
 
 class I64(Plain):
-    id, block = 27, layout(value="i8")
+    id = 27
+    block = layout(value="i8")
 
 
 class F64(Plain):
-    id, block = 28, layout(value="f8")
+    id = 28
+    block = layout(value="f8")

@@ -24,10 +24,12 @@ class Tabulated(Quantized):
 
 
 class IQ4_NL(Tabulated):
-    id, block = 20, layout(d="f2", qs="4u4")
+    id = 20
+    block = layout(d="f2", qs="4u4")
     code_range = (-127, 113)
     levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-    search_reach, importance_floor = 24.0, 0.8
+    search_reach = 24.0
+    importance_floor = 0.8
 
     def nearest(self, x: Vec) -> Vec:
         return self._pick(x, self.levels)
@@ -43,8 +45,10 @@ class IQ4_NL(Tabulated):
 
 
 class IQ4_XS(KQuant, IQ4_NL):
-    id, block = 23, layout(d="f2", scales_h="u2", scales_l="u4", qs="32u4")
-    scale_range, scale_zero = (-32, 31), 32
+    id = 23
+    block = layout(d="f2", scales_h="u2", scales_l="u4", qs="32u4")
+    scale_range = (-32, 31)
+    scale_zero = 32
 
     def scale_bits(self, group: int) -> list[Bits]:
         return [Bits("scales_l", 0, 4 * group, 4), Bits("scales_h", 0, 2 * group, 2)]
@@ -53,14 +57,16 @@ class IQ4_XS(KQuant, IQ4_NL):
 class FP4(Tabulated):
     """Floats of four bits, doubled to make them integers. The scales are halved to match."""
 
-    code_range, zero = (4, 28), 16
+    code_range = (4, 28)
+    zero = 16
     levels = tuple(16 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
 
 
 class MXFP4(FP4):
     """The scale is 2 ** (e - 127)."""
 
-    id, block = 39, layout(e="u1", qs="4u4")
+    id = 39
+    block = layout(e="u1", qs="4u4")
 
     def scale(self, b: Block, group: int) -> Vec:
         e = b.read("e")
@@ -70,8 +76,10 @@ class MXFP4(FP4):
 class NVFP4(FP4):
     """Each 16 weights have a scale with four bits of exponent and three of mantissa, and 8 bytes of nibbles."""
 
-    id, block = 40, layout(d="u4", qs="8u4")
-    columns, group = 64, 16
+    id = 40
+    block = layout(d="u4", qs="8u4")
+    columns = 64
+    group = 16
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 4, run=2)]

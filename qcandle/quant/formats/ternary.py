@@ -9,8 +9,11 @@ from qcandle.quant.formats.k_quants import planes
 
 
 class TQ2_0(Quantized):
-    id, block, columns = 35, layout(qs="16u4", d="f2"), 256
-    code_range, zero = (0, 3), 1
+    id = 35
+    block = layout(qs="16u4", d="f2")
+    columns = 256
+    code_range = (0, 3)
+    zero = 1
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2)]
@@ -19,8 +22,11 @@ class TQ2_0(Quantized):
 class TQ1_0(Quantized):
     """A byte is a fraction whose base-3 digits are codes: five each in runs of 8 words and 4, and four in the last."""
 
-    id, block, columns = 34, layout(qs="13u4", d="f2"), 256
-    code_range, zero = (0, 2), 1
+    id = 34
+    block = layout(qs="13u4", d="f2")
+    columns = 256
+    code_range = (0, 2)
+    zero = 1
     _ELEMENTS = np.concatenate([np.tile(range(8), 5), np.tile(range(8, 12), 5), np.tile(12, 4)])
     _DIGITS = np.concatenate([np.repeat(range(5), 8), np.repeat(range(5), 4), range(4)])
 
@@ -33,8 +39,11 @@ class TQ1_0(Quantized):
 class Q1_0(Quantized):
     """One bit, for -d or d."""
 
-    id, block, columns = 41, layout(d="f2", qs="4u4"), 128
-    code_range, zero = (0, 2), 1
+    id = 41
+    block = layout(d="f2", qs="4u4")
+    columns = 128
+    code_range = (0, 2)
+    zero = 1
 
     def codes(self, b: Block, word: Index) -> Vec:
         return b.bytes(Bits("qs", word // 8, 4 * (word % 8), 1, adjacent=True)) << 1

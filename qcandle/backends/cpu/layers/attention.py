@@ -45,7 +45,8 @@ class Attention:
         """Of each token's queries."""
 
         def table() -> NDArray[np.float32]:
-            scales, (growth, period) = np.full(batch.tokens, self.scale, np.float32), self.sharpening
+            scales = np.full(batch.tokens, self.scale, np.float32)
+            (growth, period) = self.sharpening
             if growth:
                 batch.on_fill.append(
                     lambda batch: np.copyto(scales, self.scale * (1 + growth * np.log1p(batch.positions // period)))
@@ -82,7 +83,9 @@ def _write(
     unit: Vec, /, text: _Text, k: Any, v: Any, by: _Preparation, *, heads: Heads, rotated: int, half_split: bool
 ) -> None:
     """Prepare the queries where they are. Prepare the keys, and put them and the values in the cache."""
-    head, size, q = unit % heads.key_value, heads.size, text.q
+    head = unit % heads.key_value
+    size = heads.size
+    q = text.q
     for token in loop(*unit_tokens(unit // heads.key_value, q.shape[0])):
 
         def prepared(x: Any, index: Vec, norm: Norm | None) -> Vec:
@@ -91,15 +94,11 @@ def _write(
 
         for query in loop(head * heads.group, (head + 1) * heads.group):
             q[token, span(query * size, size)] = prepared(q, query, by.query_norm) * by.scales[token]
-        position, key, value = (
-            text.place.start[0] + token,
-            prepared(k, head, by.key_norm),
-            v[token, span(head * size, size)],
-        )
-        cached, column = (
-            cached_head(text.place.table[0], position // SEGMENT, text.slot, head, heads),
-            local(np.float16, size),
-        )
+        position = text.place.start[0] + token
+        key = prepared(k, head, by.key_norm)
+        value = v[token, span(head * size, size)]
+        cached = cached_head(text.place.table[0], position // SEGMENT, text.slot, head, heads)
+        column = local(np.float16, size)
         column[:], cached.values[position % SEGMENT, :] = (
             to_half(clip(x, -_LARGEST_HALF, _LARGEST_HALF)) for x in (key, value)
         )
@@ -116,16 +115,21 @@ def _attend(
     With `by_keys` a unit is all rows and a part of the segments, each of which gets its own slot in `partials`.
     Otherwise it is a part of the rows and all segments, merged as they come into slot 0.
     """
-    head, part, all_rows = unit // parts, unit % parts, text.q.shape[0] * heads.group
+    head = unit // parts
+    part = unit % parts
+    all_rows = text.q.shape[0] * heads.group
     first_row = part * (0 if by_keys else rows * _TILES_IN_UNIT)
     end_row = all_rows if by_keys else minimum(first_row + rows * _TILES_IN_UNIT, all_rows)
-    first, last = text.first_segment(first_row // heads.group), text.end_segment((end_row - 1) // heads.group) - 1
+    first = text.first_segment(first_row // heads.group)
+    last = text.end_segment((end_row - 1) // heads.group) - 1
     count = last + 1 - first
     share = (first + part * count // parts, first + (part + 1) * count // parts) if by_keys else (first, last + 1)
 
     def query(row: Vec, segment: Vec) -> Query:
-        token, own = row // heads.group, head * heads.group + row % heads.group
-        newest, slot = text.place.start[0] + token - segment * SEGMENT, partials[segment if by_keys else 0, token, own]
+        token = row // heads.group
+        own = head * heads.group + row % heads.group
+        newest = text.place.start[0] + token - segment * SEGMENT
+        slot = partials[segment if by_keys else 0, token, own]
         return Query(text.q[token].skip(own * heads.size), newest - text.window, newest, slot)
 
     for segment in loop(*share):
@@ -144,14 +148,14 @@ def _finish(
     unit: Vec, /, text: _Text, partials: Any, gate: Any, offset: Vec, out: Activations, *, heads: Heads, by_keys: bool
 ) -> None:
     """Merge the slots in ascending order, divide by the softmax's total, and round for the output projection."""
-    (run, runs), mixed = _head_runs(heads), text.q
-    first, end = unit % runs * run, minimum((unit % runs + 1) * run, heads.query)
+    (run, runs) = _head_runs(heads)
+    mixed = text.q
+    first = unit % runs * run
+    end = minimum((unit % runs + 1) * run, heads.query)
     for token in loop(*unit_tokens(unit // runs, mixed.shape[0])):
         for head in loop(first, end):
-            merged, columns = (
-                partials[text.first_segment(token) if by_keys else 0, token, head],
-                span(head * heads.size, heads.size),
-            )
+            merged = partials[text.first_segment(token) if by_keys else 0, token, head]
+            columns = span(head * heads.size, heads.size)
             for slot in loop(text.first_segment(token) + 1, text.end_segment(token)) if by_keys else ():
                 merge(merged, partials[slot, token, head])
             values = merged.values[:] * (1.0 / merged.total[()])
@@ -169,13 +173,15 @@ def _head_runs(heads: Heads) -> tuple[int, int]:
 
 def attend(plan: Plan, batch: Batch, layer: Attention, *projections: NDArray[np.float32]) -> Activations:
     """The projections are q, k, v and perhaps a gate for the result, each (tokens, heads * size). q is overwritten."""
-    heads, rope, scales = layer.heads, layer.rope, layer.scales(plan, batch)
-    out, turns = (
-        activations(plan, "mixed", batch.tokens, heads.query * heads.size),
-        rope.turns(plan, batch) if rope else None,
-    )
+    heads = layer.heads
+    rope = layer.rope
+    scales = layer.scales(plan, batch)
+    out = activations(plan, "mixed", batch.tokens, heads.query * heads.size)
+    turns = rope.turns(plan, batch) if rope else None
     rotated, half_split = (rope.config.dimensions, rope.config.half_split) if rope else (0, False)
-    writes, attends, finishes = [], [], []
+    writes = []
+    attends = []
+    finishes = []
     for index, (rows, tokens) in enumerate(zip(batch.rows, batch.shape.counts, strict=True)):
         q, k, v, gate, *_ = *(x[rows] for x in projections), None
         text = _Text(q, batch.places[index : index + 1], layer.slot, min(layer.window or _NO_WINDOW, _NO_WINDOW))

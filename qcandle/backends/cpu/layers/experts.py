@@ -32,34 +32,39 @@ class Experts(NamedTuple):
 @kernel
 def _route(unit: Vec, /, logits: Any, scale: Vec, choices: Any, *, experts: int) -> None:
     """Each token's best experts, in order of id, weighted by the softmax of their logits."""
-    is_taken, used = local(np.int64, experts), choices.shape[1]
+    is_taken = local(np.int64, experts)
+    used = choices.shape[1]
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for expert in loop(experts):
             is_taken[expert] = 0
-        peak, sum_ = Variable(constant(0, np.float32)), Variable(constant(0, np.float32))
+        peak = Variable(constant(0, np.float32))
+        sum_ = Variable(constant(0, np.float32))
         for rank in loop(used):
-            best, best_logit = Variable(-1), Variable(constant(0, np.float32))
+            best = Variable(-1)
+            best_logit = Variable(constant(0, np.float32))
             for expert in loop(experts):
                 is_better = is_taken[expert].equals(0) & ((best.value < 0) | (logits[token, expert] > best_logit.value))
                 with when(is_better):
-                    best.value, best_logit.value = expert, logits[token, expert]
-            is_taken[best.value], peak.value = 1, where(rank.equals(0), best_logit.value, peak.value)
+                    best.value = expert
+                    best_logit.value = logits[token, expert]
+            is_taken[best.value] = 1
+            peak.value = where(rank.equals(0), best_logit.value, peak.value)
             sum_.value += exp(best_logit.value - peak.value)
         filled = Variable(0)
         for expert in loop(experts):
             with when(is_taken[expert] > 0):
                 choice = choices[token, filled.value]
-                choice.expert[()], choice.weight[()] = (
-                    expert,
-                    exp(logits[token, expert] - peak.value) / sum_.value * scale,
-                )
+                choice.expert[()] = expert
+                choice.weight[()] = exp(logits[token, expert] - peak.value) / sum_.value * scale
                 filled.value += 1
 
 
 @kernel
 def _sort(_: Vec, /, choices: Any, runs: Any, *, experts: int) -> None:
     """Give each choice a slot, by counting, and describe the slots as runs."""
-    next_slot, slot, filled = local(np.int64, experts), Variable(0), Variable(0)
+    next_slot = local(np.int64, experts)
+    slot = Variable(0)
+    filled = Variable(0)
     for expert in loop(experts):
         next_slot[expert] = 0
     for index in loop(choices.shape[0]):
@@ -68,9 +73,12 @@ def _sort(_: Vec, /, choices: Any, runs: Any, *, experts: int) -> None:
         end = slot.value + next_slot[expert]
         for first in loop(slot.value, end, LONGEST_RUN):
             run = runs[filled.value]
-            run.expert[()], run.first[()], run.count[()] = expert, first, minimum(LONGEST_RUN, end - first)
+            run.expert[()] = expert
+            run.first[()] = first
+            run.count[()] = minimum(LONGEST_RUN, end - first)
             filled.value += 1
-        next_slot[expert], slot.value = slot.value, end
+        next_slot[expert] = slot.value
+        slot.value = end
     for spare in loop(filled.value, runs.shape[0]):
         runs.count[spare] = 0
     for index in loop(choices.shape[0]):
@@ -92,7 +100,8 @@ def _spread(unit: Vec, /, x: Any, choices: Any, out: Any, groups_in_unit: Vec) -
 def _combine(unit: Vec, /, results: Any, choices: Any, residual: Any) -> None:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for column in loop(0, residual.shape[1], GROUP):
-            columns, sum_ = span(column, GROUP), Variable(constant(0, np.float32, GROUP))
+            columns = span(column, GROUP)
+            sum_ = Variable(constant(0, np.float32, GROUP))
             for choice in loop(choices.shape[1]):
                 sum_.value = fma(
                     results[choices.slot[token, choice], columns], choices.weight[token, choice], sum_.value
@@ -105,14 +114,17 @@ def _as_words(form: NDArray[Any]) -> NDArray[np.int32]:
 
 
 def add_experts(plan: Plan, residual: NDArray[np.float32], x: Activations, layer: Experts, function: str) -> None:
-    tokens, experts, slots = x.tokens, layer.router.rows, x.tokens * layer.used
+    tokens = x.tokens
+    experts = layer.router.rows
+    slots = x.tokens * layer.used
     choices = plan.scratch("choices", _CHOICE, tokens, layer.used)
     runs = Runs(plan.scratch("runs", RUN, min(experts, slots) + slots // LONGEST_RUN), longest=tokens)
     (logits,) = linear(plan, "router", x, layer.router)
     plan.add("route", (_route(logits, layer.scale, choices, experts=experts), token_units(tokens)))
     plan.add("route", (_sort(choices.ravel(), runs.table, experts=experts), 1))
 
-    by_expert, groups = activations(plan, "by expert", slots, layer.up.columns), max(1, 1024 // slots)
+    by_expert = activations(plan, "by expert", slots, layer.up.columns)
+    groups = max(1, 1024 // slots)
     forms = {id(x.form_for(matrix.format)): matrix.format for matrix in (layer.gate, layer.up)}.values()
     spreads = [_spread(_as_words(x.form_for(f)), choices, _as_words(by_expert.form_for(f)), groups) for f in forms]
     plan.add("route", *((spread, -(-len(x.rounded) // groups)) for spread in spreads))

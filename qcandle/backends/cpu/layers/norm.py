@@ -48,7 +48,8 @@ def _normalize(unit: Vec, /, x: Any, norm: Norm, out: Any) -> None:
             mean = _mean(norm.width, lambda column, sums: sums + x[token, span(column, GROUP)])
 
         def deviations(column: Vec) -> Any:
-            values, lane = x[token, span(column, GROUP)], constant(np.arange(GROUP), np.int32)
+            values = x[token, span(column, GROUP)]
+            lane = constant(np.arange(GROUP), np.int32)
             return values if mean is None else where(lane < (norm.width - column).astype(np.int32), values - mean, 0.0)
 
         variance = _mean(norm.width, lambda column, sums: fma(deviations(column), deviations(column), sums))

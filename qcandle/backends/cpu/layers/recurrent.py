@@ -53,7 +53,8 @@ def _convolve(
     """In place: after * conv(before * x), or without those two, silu(conv(x))."""
     memory = view_at(place.state[0] + 4 * by.state, np.float32, (1, length - 1, GROUP))
     for group in loop(unit * groups, minimum((unit + 1) * groups, x.shape[1] // GROUP)):
-        columns, earlier = span(group * GROUP, GROUP), [Variable(memory[group, age, :]) for age in range(length - 1)]
+        columns = span(group * GROUP, GROUP)
+        earlier = [Variable(memory[group, age, :]) for age in range(length - 1)]
         for token in loop(x.shape[0]):
             inputs = [
                 *(kept.value for kept in earlier),
@@ -74,7 +75,8 @@ def convolve(
 ) -> None:
     tasks = []
     for index, (rows, tokens) in enumerate(zip(batch.rows, batch.shape.counts, strict=True)):
-        groups, parts = max(2, 32 // tokens), (None if part is None else part[rows] for part in (x, before, after))
+        groups = max(2, 32 // tokens)
+        parts = (None if part is None else part[rows] for part in (x, before, after))
         task = _convolve(*parts, batch.places[index : index + 1], by, groups, length=len(by.taps))
         tasks.append((task, -(-x.shape[1] // (groups * GROUP))))
     plan.add("convolution", *tasks)
@@ -91,12 +93,15 @@ def _delta(
     unit: Vec, /, qkv: Any, betas: Any, rates: Any, place: Any, rule: DeltaRule, out: Any, *, shape: DeltaShape
 ) -> None:
     """S = decay * S + k (beta * (v - decay * k S)); out = q S. Columns of S are independent, so a unit has a few."""
-    size, lanes = shape.size, _piece(shape.size)
-    head, column = unit // (size // lanes), unit * lanes
+    size = shape.size
+    lanes = _piece(shape.size)
+    head = unit // (size // lanes)
+    column = unit * lanes
     state = view_at(place.state[0] + 4 * rule.state, np.float32, (1, size, lanes))[unit]
     for token in loop(qkv.shape[0]):
         q = qkv[token].skip(head % shape.key_heads * size)
-        k, v = q.skip(shape.key_heads * size), qkv[token, span(2 * shape.key_heads * size + column, lanes)]
+        k = q.skip(shape.key_heads * size)
+        v = qkv[token, span(2 * shape.key_heads * size + column, lanes)]
         q_scale, k_scale = (1.0 / sqrt(total(x[span(0, size)] * x[span(0, size)]) + rule.norm.epsilon) for x in (q, k))
         decay = exp(softplus(rates[token, head] + rule.rate_bias[head]) * rule.log_decay[head])
         recalled, read = (Variable(constant(0, np.float32, lanes)) for _ in range(2))
@@ -120,7 +125,8 @@ def _gated_norm(unit: Vec, /, x: Any, gate: Any, norm: Norm, *, shape: DeltaShap
 def delta_rule(
     plan: Plan, batch: Batch, shape: DeltaShape, rule: DeltaRule, qkv: Rows, gate: Rows, betas: Rows, rates: Rows
 ) -> Rows:
-    out, tasks = float_rows(plan, "recalled", batch.tokens, shape.value_heads * shape.size), []
+    out = float_rows(plan, "recalled", batch.tokens, shape.value_heads * shape.size)
+    tasks = []
     for index, rows in enumerate(batch.rows):
         task = _delta(
             qkv[rows], betas[rows], rates[rows], batch.places[index : index + 1], rule, out[rows], shape=shape

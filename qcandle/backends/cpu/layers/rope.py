@@ -33,12 +33,14 @@ class RopeConfig:
     def frequencies(self) -> NDArray[np.float64]:
         """Radians per position, for each pair."""
         pair = np.arange(self.dimensions // 2)
-        plain, scaled_share = self.base ** (-pair / len(pair)), np.ones(len(pair))
+        plain = self.base ** (-pair / len(pair))
+        scaled_share = np.ones(len(pair))
         if self.yarn:
             fast, slow = (
                 len(pair) * log(self.yarn.original_length / (2 * pi * n)) / log(self.base) for n in self.yarn[1:]
             )
-            first, last = max(0, floor(fast)), min(self.dimensions - 1, ceil(slow))
+            first = max(0, floor(fast))
+            last = min(self.dimensions - 1, ceil(slow))
             scaled_share = np.clip((pair - first) / max(0.001, last - first), 0, 1)
         return np.asarray(plain * (1 - scaled_share + scaled_share / self.scale))
 
@@ -71,7 +73,8 @@ class Rope:
 
 def rotate(head: Vec, turns: Vec, half_split: bool) -> Vec:
     """Inside a kernel: turn each pair of the head's first dimensions."""
-    lane, half = np.arange(turns.lanes), turns.lanes // 2
+    lane = np.arange(turns.lanes)
+    half = turns.lanes // 2
     pair, is_second = (lane % half, lane // half) if half_split else (lane // 2, lane % 2)
     partner = (lane + half) % turns.lanes if half_split else lane ^ 1
     turned = fma(head[lane], turns[2 * pair], head[partner] * (turns[2 * pair + 1] * (2.0 * is_second - 1)))

@@ -17,7 +17,8 @@ from qcandle.kernels.memory import Int, View, local, span
 from qcandle.kernels.vector import Vec, concatenate, constant, where
 
 MOST_ROWS = 6  # queries in a register tile
-_HIDDEN, _NO_PEAK = -1e30, -1e29  # apart, so that a wholly hidden segment has no weight
+_HIDDEN = -1e30
+_NO_PEAK = -1e29  # above _HIDDEN, so that a wholly hidden segment has no weight
 _UNROLL = 2
 
 
@@ -34,7 +35,9 @@ def partial_dtype(size: int) -> np.dtype[np.void]:
 
 
 def clear(partial: View) -> None:
-    partial.values[:], partial.peak[()], partial.total[()] = 0.0, _NO_PEAK, 0.0
+    partial.values[:] = 0.0
+    partial.peak[()] = _NO_PEAK
+    partial.total[()] = 0.0
 
 
 def _merge_totals(into: View, peak: Vec, weight: Vec) -> Vec:
@@ -75,17 +78,20 @@ def attend_segment(
     query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None
 ) -> None:
     """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
-    size, width = cached.values.shape[1], target.current().lanes * target.current().registers // 8
+    size = cached.values.shape[1]
+    width = target.current().lanes * target.current().registers // 8
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
     visible = minimum(tile[-1].last_key + 1, SEGMENT)
-    scores, factors = local(np.float32, rows, SEGMENT), local(np.float32, rows, 2)
+    scores = local(np.float32, rows, SEGMENT)
+    factors = local(np.float32, rows, 2)
     with when(visible > 0):
         for key in loop(0, visible, width):
             sums = _multiply([q.vector for q in tile], cached.keys, size, span(key, width), cached.values)
             for row in range(rows):
                 scores[row, span(key, width)] = sums[row]
         for index in loop(count):
-            (_, too_old, last_key, partial), key = query(index), constant(np.arange(SEGMENT), np.int32)
+            (_, too_old, last_key, partial) = query(index)
+            key = constant(np.arange(SEGMENT), np.int32)
             is_seen = (key > too_old.astype(np.int32)) & (key <= last_key.astype(np.int32))
             seen = where(is_seen, scores[index, :] if cap is None else soft_cap(scores[index, :], cap), _HIDDEN)
             peak = maximum(_NO_PEAK, largest(seen))

@@ -50,7 +50,8 @@ def groups_in(columns: int) -> int:
 
 def activations(plan: Plan, name: str, tokens: int, columns: int) -> Activations:
     shape = groups_in(columns), 1 if tokens == 1 else tokens + _SPARE_TOKENS | 1  # odd, to spread over cache sets
-    rounded, floats = plan.scratch(name, ROUNDED, *shape), plan.scratch(name, np.float32, *shape, GROUP)
+    rounded = plan.scratch(name, ROUNDED, *shape)
+    floats = plan.scratch(name, np.float32, *shape, GROUP)
     return Activations(rounded[:, :tokens], floats[:, :tokens], np.zeros(2, np.int64))
 
 
@@ -67,7 +68,8 @@ def put_group(out: Activations, group: Int, token: Int, values: Vec) -> None:
         codes = nearest_integer(values * (127.0 / peak))
         halves = [fold(half, Vec.__add__) for half in codes.split(16)]
         sums = concatenate([*halves, *[halves[0] + halves[1]] * 2])
-        record, scale = out.rounded[group, token], peak * (1 / 127)
+        record = out.rounded[group, token]
+        scale = peak * (1 / 127)
         record.codes[:] = codes.astype(np.int8).view(np.int32)
         record.biases[:] = sums * -128
         record.sums[:] = (sums.astype(np.float32) * -scale)[:3]

@@ -47,7 +47,8 @@ class _Linear(NamedTuple):
 def _linears(plan: Plan, x: Activations, matrices: list[Matrix], runs: Runs, exact: bool = False) -> list[_Linear]:
     def multiply(matrix: Matrix, tokens: int) -> Task:
         assert len(x.rounded) * BAND == matrix.blocks.shape[1] * matrix.format.columns
-        form, tiling = x.form_for(F32() if exact else matrix.format), Tiling.best(matrix.format, tokens, exact)
+        form = x.form_for(F32() if exact else matrix.format)
+        tiling = Tiling.best(matrix.format, tokens, exact)
         return product(matrix.blocks, form, format=matrix.format, tiling=tiling)
 
     updates = {index: matrix.update for index, matrix in enumerate(matrices) if matrix.update}
@@ -75,7 +76,9 @@ def _locate(unit: Vec, linear: _Linear, runs: Any) -> tuple[Vec, Any]:
 
 def _totals(linear: _Linear, band: Vec, run: Any) -> Callable[[Vec], Vec]:
     """Multiply into scratch, and return how to read the band of one of the run's tokens."""
-    totals, first, count = local(np.float32, LONGEST_RUN + _WHOLE_TILES, BAND), run.first[()], run.count[()]
+    totals = local(np.float32, LONGEST_RUN + _WHOLE_TILES, BAND)
+    first = run.first[()]
+    count = run.count[()]
     stacked = run.expert[()] * ((linear.rows + BAND - 1) // BAND) + band
     for rank in loop(linear.b.shape[1]) if linear.b is not None else ():
         linear.b[band, rank].prefetch(size=4 * BAND)
@@ -104,7 +107,8 @@ def _tokens(run: Any) -> Any:
 @kernel
 def _store(unit: Vec, /, linear: _Linear, runs: Any, cap: Vec | None, out: Any, *, accumulate: bool) -> None:
     band, run = _locate(unit, linear, runs)
-    totals, columns = _totals(linear, band, run), span(band * BAND, BAND)
+    totals = _totals(linear, band, run)
+    columns = span(band * BAND, BAND)
     is_real = constant(np.arange(BAND), np.int32) < (linear.rows - band * BAND).astype(np.int32)
     for token in _tokens(run):
         values = where(is_real, totals(token) if cap is None else maths.soft_cap(totals(token), cap), 0.0)
@@ -116,7 +120,8 @@ def _activate(
     unit: Vec, /, first: _Linear, second: _Linear | None, runs: Any, out: Activations, *, function: str
 ) -> None:
     band, run = _locate(unit, first, runs)
-    inputs, factors = _totals(first, band, run), second and _totals(second, band, run)
+    inputs = _totals(first, band, run)
+    factors = second and _totals(second, band, run)
     for token in _tokens(run):
         values = _ACTIVATIONS[function](inputs(token))
         put_group(out, band, token, values * factors(token) if factors else values)
@@ -139,7 +144,9 @@ def project(
     runs: Runs | None = None,
 ) -> None:
     """For each (matrix, out), in one job: out = x @ matrix.T, or out += that. `out` is (tokens, whole bands)."""
-    matrices, runs, tasks = [matrix for matrix, _ in targets], runs or _even_runs(plan, x.tokens), []
+    matrices = [matrix for matrix, _ in targets]
+    runs = runs or _even_runs(plan, x.tokens)
+    tasks = []
     for linear, (matrix, out) in zip(_linears(plan, x, matrices, runs, exact), targets, strict=True):
         assert out.shape == (x.tokens, matrix.bands * BAND)
         tasks.append((_store(linear, runs.table, cap, out, accumulate=accumulate), len(runs.table) * matrix.bands))
@@ -150,7 +157,8 @@ def activate(
     plan: Plan, x: Activations, function: str, gate: Matrix | None, up: Matrix, runs: Runs | None = None
 ) -> Activations:
     """function(x @ gate.T) * (x @ up.T), or function(x @ up.T) without a gate, ready for the next product."""
-    matrices, runs = [gate, up] if gate else [up], runs or _even_runs(plan, x.tokens)
+    matrices = [gate, up] if gate else [up]
+    runs = runs or _even_runs(plan, x.tokens)
     assert matrices[0].rows == up.rows
     first, second, *_ = *_linears(plan, x, matrices, runs), None
     out = activations(plan, "activated", x.tokens, up.rows)

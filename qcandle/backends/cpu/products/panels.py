@@ -19,10 +19,13 @@ class CodePanel(Quantized):
     """A byte for each code, and float32 scales and offsets."""
 
     def __init__(self, source: Quantized) -> None:
-        self.group, self.has_offset = source.group, source.has_offset
-        self.code_range, self.zero = source.code_range, source.zero
+        self.group = source.group
+        self.has_offset = source.has_offset
+        self.code_range = source.code_range
+        self.zero = source.zero
         if source.zero and dot_needs_unsigned_codes():  # then the activations' bias serves as it is
-            self.code_range, self.zero = (0, 255), 128
+            self.code_range = (0, 255)
+            self.zero = 128
         parts = GROUP // self.group
         self.block = layout(qs="8u4", scales=f"({parts},)f4", offsets=f"({parts},)f4")
 

@@ -34,7 +34,8 @@ _Pace = Callable[[int], None]  # called before each word of a block, to spread p
 def _add_codes(format: Quantized, b: Block, group: int, x: View, totals: View, pace: _Pace) -> None:
     """totals[token, row] += 32 weights of each row . 32 rounded activations of each token"""
     tokens, rows = totals.shape
-    parts, bias = GROUP // format.group, dot_bias(format.code_range)
+    parts = GROUP // format.group
+    bias = dot_bias(format.code_range)
     zero = format.zero + bias
     sums: list[Vec] = []
     for part in range(parts):
@@ -78,7 +79,8 @@ class _Tile:
     """One tile's blocks: as they are if the matrix was interleaved, or else interleaved one by one into scratch."""
 
     def __init__(self, weights: View, index: Vec) -> None:
-        self.rows, self.blocks = target.current().tile_rows, weights.shape[1]
+        self.rows = target.current().tile_rows
+        self.blocks = weights.shape[1]
         self.dtype = tile_layout(weights.dtype, self.rows)
         self._in_place = rows_in(weights.dtype) == self.rows
         self._start = weights[index if self._in_place else index * self.rows]
@@ -102,7 +104,8 @@ class _Tile:
 def _stream(format: Format, tile: _Tile, x: View, out: View, tokens: int) -> None:
     """Few tokens: decode in registers, as the weights stream past."""
     size = tile.dtype.itemsize
-    lines, words = -(-size // CACHE_LINE), format.columns // 4
+    lines = -(-size // CACHE_LINE)
+    words = format.columns // 4
     totals = local(np.float32, tokens, tile.rows)
 
     def prefetch(block: Vec, word: int) -> None:
@@ -119,15 +122,19 @@ def _stream(format: Format, tile: _Tile, x: View, out: View, tokens: int) -> Non
 
 def _by_panels(format: Format, decoded: Any, tile: _Tile, x: View, out: View, count: Vec, tokens: int) -> None:
     """Many tokens: decode a panel of columns once, and run every token against it, `tokens` at a time."""
-    groups, dtype, size = format.columns // GROUP, tile_layout(decoded.block, tile.rows), tile.dtype.itemsize
+    groups = format.columns // GROUP
+    dtype = tile_layout(decoded.block, tile.rows)
+    size = tile.dtype.itemsize
     capacity = max(1, _PANEL_BYTES[type(decoded)] // (groups * dtype.itemsize))  # in blocks
-    panel, totals = local(dtype, capacity * groups), local(np.float32, tokens, tile.rows)
+    panel = local(dtype, capacity * groups)
+    totals = local(np.float32, tokens, tile.rows)
     # The next panel's weights are fetched a little at each step of the arithmetic.
     stride = (size // groups // CACHE_LINE // ((count + tokens - 1) // tokens) + 1) * CACHE_LINE
     for token in loop(count + tokens - 1):
         out[token, : tile.rows] = 0
     for first in loop(0, tile.blocks, capacity):
-        blocks, fetched = minimum(capacity, tile.blocks - first), Variable(first * size)
+        blocks = minimum(capacity, tile.blocks - first)
+        fetched = Variable(first * size)
         for block in loop(blocks):
             decoded.fill(panel.skip(block * groups), format, tile[first + block])
         for token in loop(0, count, tokens):
@@ -169,7 +176,8 @@ def product(
 
     Activations are read, and rubbish is written, up to `tiling.tokens - 1` tokens further.
     """
-    rows, is_rounded = target.current().tile_rows, x.dtype != np.float32
+    rows = target.current().tile_rows
+    is_rounded = x.dtype != np.float32
     for part in loop(BAND // rows):
         tile = _Tile(weights, band * (BAND // rows) + part)
         out = view_at(address, np.float32, (1, BAND)).skip(0, part * rows)

@@ -18,8 +18,10 @@ def tile_sources(blocks: View, tile: Vec, rows: int) -> list[View]:
 
 def interleave_block(sources: list[View], block: Vec, out: View) -> None:
     for name in out.dtype.names or ():
-        fields, target = [getattr(row[block], name) for row in sources], getattr(out, name)
-        done, count = 0, target.shape[0]
+        fields = [getattr(row[block], name) for row in sources]
+        target = getattr(out, name)
+        done = 0
+        count = target.shape[0]
         while done < count:
             side = 1 << min(count - done, 16 // target.dtype.itemsize).bit_length() - 1  # up to 16 bytes of each row
             pieces = [field.at(done, 0).run(side) for field in fields]
