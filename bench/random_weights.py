@@ -44,7 +44,7 @@ def random_tensor(type_name: str, *shape: int) -> qcandle.QTensor:
         return qcandle.QTensor(np.resize(distinct.data, (rows, distinct.data.shape[1])), dtype, shape)
     blocks = random.integers(0, 256, (rows, row_bytes(dtype, shape[-1])), np.uint8).view(dtype.block)
     if dtype == "IQ1_M":
-        blocks["scales"][..., 1, :] = blocks["scales"][..., 1, :] & 0x0FFFFFFF | 0x10000000
+        blocks["scales"][..., 1, :] = (blocks["scales"][..., 1, :] & 0x0FFFFFFF) | 0x10000000
     else:
         field, value = {"MXFP4": ("e", 120), "NVFP4": ("d", 0x08080808)}.get(dtype.name, ("d", 1e-3))
         blocks[field] = value

@@ -82,7 +82,8 @@ def batch(
     def record(number: int, label: dict[str, Any], fields: dict[str, Any]) -> None:
         nonlocal failures
         journal.add(number, label | fields)
-        failures += "error" in fields
+        if "error" in fields:
+            failures += 1
         progress("answer", len(journal.records), len(lines))
 
     def requests() -> Iterator["Request"]:

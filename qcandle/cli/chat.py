@@ -83,7 +83,8 @@ def chat(
                 elif line:
                     conversation.answer(line, report)
             except EOFError:
-                console.write("\n" * is_terminal)
+                if is_terminal:
+                    console.write("\n")
                 return
             except KeyboardInterrupt:
                 console.write("\n")

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from qcandle.files.source import Source, StoredTensor, UnreadableTensor
+from qcandle.integers import round_up
 from qcandle.quant.formats import BY_ID
 from qcandle.tensor.qtensor import QTensor
 
@@ -112,7 +113,7 @@ def _tensors(source: Source, container: str, version: int) -> dict[str, QTensor]
         name = _gguf_name(source.take(name_length).decode("utf-8", "surrogateescape"))
         if name in tensors:
             raise source.damaged(f"the tensor {name[:80]!r} is there twice")
-        start = source.position + (-source.position % 32 if container == "ggjt" else 0)
+        start = round_up(source.position, 32) if container == "ggjt" else source.position
         old_name, block_size, block_bytes, current_since = _OLD_LAYOUTS.get(type_id, ("", 1, 0, 0))
         is_outdated = version < current_since
         if not is_outdated and type_id not in BY_ID:  # its size is unknown, so nothing after it can be found

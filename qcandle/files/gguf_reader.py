@@ -7,6 +7,7 @@ import numpy as np
 
 from qcandle.files.source import Source, StoredTensor, UnreadableTensor
 from qcandle.files.values import MAX_NESTING, Kind, array, number
+from qcandle.integers import round_up
 from qcandle.quant.formats import BY_ID
 from qcandle.tensor.qtensor import QTensor
 
@@ -54,7 +55,7 @@ class _Reader:
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if not is_alignment(alignment):
             raise source.damaged(f"general.alignment is {repr(alignment)[:40]}, not a power of two")
-        return metadata, self._tensors(entries, source.position + -source.position % alignment, alignment)
+        return metadata, self._tensors(entries, round_up(source.position, alignment), alignment)
 
     def _new_name(self, what: str, taken: dict[str, Any]) -> str:
         name = self.source.strings(1, self.count_code)[0]

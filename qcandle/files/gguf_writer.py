@@ -14,6 +14,7 @@ from qcandle.errors import InputError
 from qcandle.files import shards
 from qcandle.files.gguf_reader import DEFAULT_ALIGNMENT, MAGIC, is_alignment
 from qcandle.files.values import MAX_NESTING, Array, Integer, Kind, Real, demanded_kind, element_kind, kind_of
+from qcandle.integers import round_up, shortfall
 from qcandle.storage import replacing
 from qcandle.tensor.qtensor import QTensor, from_array
 
@@ -82,12 +83,12 @@ def _write(file: BinaryIO, tensors: Mapping[str, QTensor], metadata: Mapping[str
         rank = len(tensor.shape)
         type_id = getattr(tensor.dtype, "id", tensor.dtype)
         file.write(_string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], type_id, offset))
-        offset += tensor.nbytes + -tensor.nbytes % alignment
+        offset += round_up(tensor.nbytes, alignment)
     for tensor in tensors.values():
-        file.write(bytes(-file.tell() % alignment))
+        file.write(bytes(shortfall(file.tell(), alignment)))
         file.write(tensor._bytes())
         tensor._release()
-    file.write(bytes(-file.tell() % alignment))
+    file.write(bytes(shortfall(file.tell(), alignment)))
 
 
 def _split(tensors: Mapping[str, QTensor], limit: int) -> list[dict[str, QTensor]]:

@@ -5,6 +5,7 @@ from math import factorial, log
 
 import numpy as np
 
+from qcandle.integers import round_up
 from qcandle.kernels import target
 from qcandle.kernels.vector import Operand, Vec, call, concatenate, constant, emit, llvm_type, unify, where
 
@@ -44,7 +45,8 @@ def fold(x: Vec, combine: Callable[[Vec, Vec], Vec], lanes: int = 1) -> Vec:
 
 
 def total(x: Vec) -> Vec:
-    if short := -x.lanes % (1 << (x.lanes - 1).bit_length()):
+    power_of_two = 1 << (x.lanes - 1).bit_length()
+    if short := power_of_two - x.lanes:
         x = concatenate([x, constant(0, x.dtype, short)])
     return fold(x, Vec.__add__)
 
@@ -67,6 +69,13 @@ def rounded(x: Vec) -> Vec:
     return x + _ROUNDER - _ROUNDER
 
 
+def drop_bits(x: Vec, count: int) -> Vec:
+    """An unsigned `x >> count`, rounded to the nearest, with ties to even."""
+    almost_half = (1 << (count - 1)) - 1
+    is_odd = (x >> count) & 1
+    return (x + almost_half + is_odd) >> count
+
+
 def count_ones(x: Vec) -> Vec:
     return call("llvm.ctpop", x.dtype, x.lanes, x)
 
@@ -81,7 +90,7 @@ def exp(x: Vec) -> Vec:
     series: Operand = 1 / factorial(6)
     for degree in reversed(range(6)):
         series = fma(series, rest, 1 / factorial(degree))
-    two_to_power = (shifted.view(np.int32) + 127 << 23).view(np.float32)
+    two_to_power = ((shifted.view(np.int32) + 127) << 23).view(np.float32)
     return where(x < -64.0, 0.0, two_to_power * series)
 
 
@@ -122,7 +131,8 @@ def from_half(x: Vec) -> Vec:
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + where(magnitude >= 0x7C00, np.array(224 << 23), 112 << 23).astype(np.uint32)
     subnormal = (magnitude.view(np.int32).astype(np.float32) * 2.0**-24).view(np.uint32)
-    return (where(magnitude < 0x400, subnormal, normal) | bits >> 15 << 31).view(np.float32)
+    sign = (bits >> 15) << 31
+    return (where(magnitude < 0x400, subnormal, normal) | sign).view(np.float32)
 
 
 def to_half(x: Vec) -> Vec:
@@ -133,10 +143,12 @@ def to_half(x: Vec) -> Vec:
         rounded = emit(f"fptrunc {x} to {half}", np.float16, x.lanes)
         return emit(f"bitcast {half} {rounded.name} to {bits_type}", np.float16, x.lanes)
     magnitude = abs(x).view(np.uint32)
-    normal = minimum(magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13, 0x7C00)
+    rebiased = magnitude - (112 << 23)  # exponents count from 127 in a float32, and from 15 in a half
+    normal = minimum(drop_bits(rebiased, 13), 0x7C00)
     subnormal = (abs(x) + 0.5).view(np.uint32) - 0x3F000000  # floats near 0.5 are 2**-24 apart, as subnormal halves are
     bits = where(x.differs(x), 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
-    return (bits | x.view(np.uint32) >> 31 << 15).astype(np.uint16).view(np.float16)
+    sign = (x.view(np.uint32) >> 31) << 15
+    return (bits | sign).astype(np.uint16).view(np.float16)
 
 
 def by_register(operation: Callable[..., Vec], *operands: Vec) -> Vec:
@@ -144,6 +156,6 @@ def by_register(operation: Callable[..., Vec], *operands: Vec) -> Vec:
     lanes = operands[0].lanes
     width = target.current().lanes
     if lanes % width:
-        padded = np.arange(lanes + -lanes % width) % lanes
+        padded = np.arange(round_up(lanes, width)) % lanes
         return by_register(operation, *(x[padded] for x in operands))[:lanes]
     return concatenate([operation(*registers) for registers in zip(*(x.split(width) for x in operands), strict=True)])

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from qcandle.integers import round_up, shortfall
 from qcandle.kernels import ir
 from qcandle.kernels.vector import Operand, Vec, broadcast, emit, llvm_type
 
@@ -133,12 +134,12 @@ def zeros(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     pages = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
     whole = np.frombuffer(pages, np.uint8)
     with suppress(AttributeError, OSError):  # Linux only. Streaming through small pages stalls on the TLB.
-        pages.madvise(mmap.MADV_HUGEPAGE, -whole.ctypes.data % HUGE_PAGE, size // HUGE_PAGE * HUGE_PAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE, shortfall(whole.ctypes.data, HUGE_PAGE), size // HUGE_PAGE * HUGE_PAGE)
     return _aligned(whole, HUGE_PAGE, size, dtype, shape)
 
 
 def _aligned(whole: NDArray[np.uint8], to: int, size: int, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    start = -whole.ctypes.data % to
+    start = shortfall(whole.ctypes.data, to)
     return whole[start : start + size].view(dtype).reshape(shape)
 
 
@@ -155,5 +156,5 @@ class Arena:
         if size > len(self._free):
             self._free = zeros(np.uint8, max(size, self._SLAB))
         taken = self._free[:size]
-        self._free = self._free[size + -size % CACHE_LINE :]
+        self._free = self._free[round_up(size, CACHE_LINE) :]
         return taken.view(dtype).reshape(shape)

@@ -95,8 +95,8 @@ def _sdot(total: Vec, codes: Vec, activations: Vec) -> Vec:
 
 def _portable_dot(codes: Vec, activations: Vec) -> Vec:
     x, y = codes.view(np.int16), activations.view(np.int16)
-    pairs = ((x << 8 >> 8) * (y << 8 >> 8) + (x >> 8) * (y >> 8)).view(np.int32)
-    return (pairs << 16 >> 16) + (pairs >> 16)
+    pairs = (((x << 8) >> 8) * ((y << 8) >> 8) + (x >> 8) * (y >> 8)).view(np.int32)
+    return ((pairs << 16) >> 16) + (pairs >> 16)
 
 
 def look_up(table: Sequence[int], indices: Vec) -> Vec:

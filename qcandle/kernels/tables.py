@@ -28,7 +28,7 @@ def _permute(table: View, indices: Vec, start: int, size: int) -> Vec:
         low, high = (table[first : first + size // 2] for first in (start, start + size // 2))
         return call("llvm.x86.avx512.vpermi2var.hi.512", np.uint16, 32, low, indices, high)
     lower, upper = (_permute(table, indices, first, size // 2) for first in (start, start + size // 2))
-    return where((indices & size // 2).differs(0), upper, lower)
+    return where((indices & (size // 2)).differs(0), upper, lower)
 
 
 def _x86_gather(table: View, indices: Vec) -> Vec:

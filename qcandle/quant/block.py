@@ -46,9 +46,13 @@ def in_byte(field: str, byte: int, shift: int = 0, width: int = 8) -> Bits:
     return Bits(field, byte // 4, 8 * (byte % 4) + shift, width)
 
 
+def _ones(count: int) -> int:
+    return (1 << count) - 1
+
+
 def shift_down(words: Vec, bits: Index) -> Vec:
     """Down by `bits`, or up where that is negative."""
-    return words >> np.maximum(bits, 0) << np.maximum(-np.asarray(bits), 0)
+    return (words >> np.maximum(bits, 0)) << np.maximum(-np.asarray(bits), 0)
 
 
 def spread_bits(words: Vec) -> Vec:
@@ -100,7 +104,8 @@ class Block:
         for field, element, shift, width, adjacent in pieces:
             words = self.read(field, element)
             moved = spread_bits(words >> shift) << position if adjacent else shift_down(words, shift - position)
-            parts.append(moved & ((1 << width) - 1 << position) * repeat)
+            mask = _ones(width) << position
+            parts.append(moved & (mask * repeat))
             position += width
         for part in parts[1:]:
             parts[0] |= part
@@ -122,7 +127,7 @@ class BlockWriter:
 
     def put_number(self, value: Vec, *pieces: Bits) -> None:
         for field, element, shift, width, _ in pieces:
-            bits = (value.view(np.uint32) & (1 << width) - 1) << shift
+            bits = (value.view(np.uint32) & _ones(width)) << shift
             self._words[field, element] = self._words.get((field, element), 0) | bits
             value >>= width
 

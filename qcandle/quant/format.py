@@ -106,7 +106,7 @@ class Quantized(Format):
 
     def weights(self, b: Block, column: Index) -> Vec:
         if isinstance(column, int):
-            top = self.codes(b, column // 4) << 24 - 8 * (column % 4)
+            top = self.codes(b, column // 4) << (24 - 8 * (column % 4))
             codes = ((top.view(np.int32) if self.code_range[0] < 0 else top) >> 24).view(np.int32)
         else:
             words = self.codes(b, column[::4] // 4)

@@ -16,6 +16,7 @@ from qcandle.backends.cpu.products.matmul import project
 from qcandle.backends.cpu.products.matrix import Matrix, expand_rows
 from qcandle.cores import thread_count
 from qcandle.errors import BadIndexError, FormatError, InputError
+from qcandle.integers import shortfall
 from qcandle.quant.format import GROUP, Format, GgmlDType
 from qcandle.quant.formats import BY_NAME, named
 from qcandle.quant.formats.plain import Plain
@@ -145,7 +146,7 @@ class QTensor:
         if not (tokens.size and matrix.rows):
             return np.zeros((*values.shape[:-1], matrix.rows), np.float32)
         if matrix.columns % GROUP:
-            tokens = np.pad(tokens, [(0, 0), (0, -matrix.columns % GROUP)])
+            tokens = np.pad(tokens, [(0, 0), (0, shortfall(matrix.columns, GROUP))])
         out = np.empty((len(tokens), matrix.bands * GROUP), np.float32)
         project(plan, "matmul", prepare(plan, tokens), (matrix, out), exact=exact)
         plan.run()

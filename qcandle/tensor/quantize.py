@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from qcandle.backends.cpu.plan import run_once
 from qcandle.cores import thread_count
 from qcandle.errors import InputError
+from qcandle.integers import ceil_div, shortfall
 from qcandle.kernels import target
 from qcandle.quant.format import GROUP, Floats, GgmlDType, Quantized
 from qcandle.quant.formats import writable
@@ -39,13 +40,13 @@ def _encode(x: NDArray[np.float32], format: GgmlDType, importance: Any, threads:
         rows = x if importance is not None else x.reshape(-1, format.columns)  # fills the lanes, however few the rows
         out = np.empty((len(rows), rows.shape[1] // format.columns), format.block)
         task = encode(rows.view(F32.block), importance, out, flags, format=format)
-        units = -(-len(rows) // target.current().tile_rows)
+        units = ceil_div(len(rows), target.current().tile_rows)
     else:
         assert isinstance(format, Floats)
-        flat = np.pad(x.ravel(), (0, -x.size % GROUP)) if x.size % GROUP else x.ravel()
+        flat = np.pad(x.ravel(), (0, shortfall(x.size, GROUP))) if x.size % GROUP else x.ravel()
         out = np.empty(flat.size, format.block[0].base)
         task = encode_floats(flat, out, flags, format=format)
-        units = -(-flat.size // FLOAT_RUN)
+        units = ceil_div(flat.size, FLOAT_RUN)
         out = out[: x.size]
     run_once(task, units, threads, cost=1000 * x.size)
     if flags[NOT_FINITE]:

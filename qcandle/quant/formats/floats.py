@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcandle.kernels.maths import to_half
+from qcandle.kernels.maths import drop_bits, to_half
 from qcandle.kernels.vector import Vec
 from qcandle.quant.block import layout
 from qcandle.quant.format import Floats
@@ -31,5 +31,4 @@ class BF16(Floats):
         return (stored.astype(np.uint32) << 16).view(np.float32)
 
     def narrowed(self, x: Vec) -> Vec:
-        bits = x.view(np.uint32)
-        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16)  # ties to even
+        return drop_bits(x.view(np.uint32), 16).astype(np.uint16)

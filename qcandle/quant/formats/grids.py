@@ -43,8 +43,9 @@ class Gridded(Quantized):
             return concatenate([self.codes(b, one) for one in word.tolist()])
         point, half = divmod(word, self.point_size // 4)
         ranks = b.once(("point", point), lambda: gather(self._grid[1], b.number(*self.point_bits(point))))
-        mask = (1 << 16 // self.point_size) - 1
-        return self.finish(b, word, (ranks | ranks << 12) >> 2 * half & mask * EACH_BYTE)
+        mask = (1 << (16 // self.point_size)) - 1
+        in_four_bytes = ranks | (ranks << 12)
+        return self.finish(b, word, (in_four_bytes >> (2 * half)) & (mask * EACH_BYTE))
 
 
 class Signed(Gridded):
@@ -61,11 +62,12 @@ class Signed(Gridded):
         place = self.sign_bits(word // 2)
         signs = b.once(place, lambda: b.number(place).view(np.uint32))
         if word % 2:
-            signs = (signs | count_ones(signs) << 7 if place.width == 7 else signs) >> 4
+            if place.width == 7:
+                signs |= count_ones(signs) << 7
+            signs >>= 4
         magnitudes = np.resize(self._grid[0], 8)
-        return look_up(
-            [*self.zero + magnitudes, *self.zero - magnitudes], ranks | (spread_bits(signs) & EACH_BYTE) << 3
-        )
+        is_negative = spread_bits(signs) & EACH_BYTE
+        return look_up([*(self.zero + magnitudes), *(self.zero - magnitudes)], ranks | (is_negative << 3))
 
 
 def _in_short(field: str, short: int, shift: int, width: int) -> Bits:

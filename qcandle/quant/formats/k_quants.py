@@ -114,5 +114,5 @@ class Q6_K(KQuant):
         return [in_byte("scales", group)]
 
     def scale(self, b: Block, group: int) -> Vec:
-        signed = b.number(*self.scale_bits(group)) << 24 >> 24
+        signed = (b.number(*self.scale_bits(group)) << 24) >> 24
         return b.read("d") * signed.astype(np.float32)

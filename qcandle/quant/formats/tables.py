@@ -70,7 +70,7 @@ class MXFP4(FP4):
 
     def scale(self, b: Block, group: int) -> Vec:
         e = b.read("e")
-        return where(e < 2, e + 1 << 21, e - 1 << 23).view(np.float32)
+        return where(e < 2, (e + 1) << 21, (e - 1) << 23).view(np.float32)
 
 
 class NVFP4(FP4):
@@ -87,5 +87,5 @@ class NVFP4(FP4):
     def scale(self, b: Block, group: int) -> Vec:
         bits = b.number(in_byte("d", group))
         magnitude = bits & 0x7F
-        normal = (magnitude + (119 << 3) << 20).view(np.float32)
+        normal = ((magnitude + (119 << 3)) << 20).view(np.float32)
         return where(bits.equals(0x7F), 0.0, where(magnitude < 8, magnitude.astype(np.float32) * 2.0**-10, normal))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.backends.cpu.plan import Plan
+from qcandle.integers import ceil_div
 from qcandle.kernels.control import loop, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import fold, largest, maximum, minimum, nearest_integer
@@ -45,11 +46,11 @@ class Activations(NamedTuple):
 
 
 def groups_in(columns: int) -> int:
-    return -(-columns // GROUP)
+    return ceil_div(columns, GROUP)
 
 
 def activations(plan: Plan, name: str, tokens: int, columns: int) -> Activations:
-    shape = groups_in(columns), 1 if tokens == 1 else tokens + _SPARE_TOKENS | 1  # odd, to spread over cache sets
+    shape = groups_in(columns), 1 if tokens == 1 else (tokens + _SPARE_TOKENS) | 1  # odd, to spread over cache sets
     rounded = plan.scratch(name, ROUNDED, *shape)
     floats = plan.scratch(name, np.float32, *shape, GROUP)
     return Activations(rounded[:, :tokens], floats[:, :tokens], np.zeros(2, np.int64))
@@ -79,7 +80,7 @@ def put_group(out: Activations, group: Int, token: Int, values: Vec) -> None:
 
 
 def token_units(tokens: int) -> int:
-    return -(-tokens // _TOKENS_IN_UNIT)
+    return ceil_div(tokens, _TOKENS_IN_UNIT)
 
 
 def unit_tokens(unit: Vec, tokens: Vec) -> tuple[Vec, Vec]:

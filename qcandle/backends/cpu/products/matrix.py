@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from qcandle.backends.cpu.plan import Plan, run_once
 from qcandle.backends.cpu.products.product import BAND
 from qcandle.backends.cpu.products.tiles import interleave
+from qcandle.integers import ceil_div, shortfall
 from qcandle.kernels import target
 from qcandle.kernels.control import loop
 from qcandle.kernels.kernel import kernel
@@ -41,13 +42,13 @@ class Matrix:
     @classmethod
     def over(cls, data: NDArray[np.uint8], format: Format, columns: int) -> "Matrix":
         """Use a file's (rows, bytes in a row) where they are."""
-        if short := -data.shape[1] % format.block.itemsize:  # floats that do not fill their last group
+        if short := shortfall(data.shape[1], format.block.itemsize):  # floats that do not fill their last group
             data = np.pad(data, [(0, 0), (0, short)])
         return cls(format, len(data), columns, data.view(format.block))
 
     @property
     def bands(self) -> int:
-        return -(-self.rows // BAND)
+        return ceil_div(self.rows, BAND)
 
     def interleaved(self, arena: Arena, threads: int) -> "Matrix":
         rows = target.current().tile_rows
@@ -73,4 +74,4 @@ def _expand(unit: Vec, /, blocks: Any, rows: Any, out: Any, *, format: Format) -
 def expand_rows(plan: Plan, matrix: Matrix, rows: NDArray[np.int64] | None, out: NDArray[np.float32]) -> None:
     """Dequantize the given rows, or all of them, into (rows, whole groups of columns)."""
     task = _expand(matrix.blocks, rows, out, format=matrix.format)
-    plan.add("expand rows", (task, -(-len(out) // _ROWS_IN_UNIT)), cost=10 * out.size)
+    plan.add("expand rows", (task, ceil_div(len(out), _ROWS_IN_UNIT)), cost=10 * out.size)

@@ -40,11 +40,11 @@ def _add_codes(format: Quantized, b: Block, group: int, x: View, totals: View, p
     sums: list[Vec] = []
     for part in range(parts):
         which = part if parts > 1 else WHOLE_GROUP
-        starts = [x[t].biases[which] >> 8 - zero.bit_length() if zero else 0 for t in range(tokens)]
+        starts = [x[t].biases[which] >> (8 - zero.bit_length()) if zero else 0 for t in range(tokens)]
         dots = [Dot(format.code_range, rows, start) for start in starts]
         for word in range(part * 8 // parts, (part + 1) * 8 // parts):
             pace(8 * group + word)
-            codes = format.codes(b, 8 * group + word) ^ bias * EACH_BYTE
+            codes = format.codes(b, 8 * group + word) ^ (bias * EACH_BYTE)
             for t, dot in enumerate(dots):
                 dot.add(codes, x[t].codes[word])
         scale = format.scale(b, parts * group + part)

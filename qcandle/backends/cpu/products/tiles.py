@@ -23,7 +23,8 @@ def interleave_block(sources: list[View], block: Vec, out: View) -> None:
         done = 0
         count = target.shape[0]
         while done < count:
-            side = 1 << min(count - done, 16 // target.dtype.itemsize).bit_length() - 1  # up to 16 bytes of each row
+            most = min(count - done, 16 // target.dtype.itemsize)  # up to 16 bytes of each row
+            side = 1 << (most.bit_length() - 1)  # a power of two
             pieces = [field.at(done, 0).run(side) for field in fields]
             for element in transpose_squares([concatenate(pieces[first::side]) for first in range(side)]):
                 target[done, :] = element
