@@ -1,23 +1,19 @@
 """LLVM text to machine code in this process, through a cache on disk."""
 
-import hashlib
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from qcandle.kernels import cache as disk
 from qcandle.kernels import target
 from qcandle.progress import Progress
-from qcandle.storage import cache_folder, replacing
-
-_KERNEL_PACKAGES = ("kernels", "quant", "backends", "tensor", "generation")
-_DIGEST_BYTES = 32
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compilation
@@ -87,43 +83,50 @@ def _engine() -> Any:
 
 
 @cache
-def _version() -> str:
-    """Changes with anything that could change a kernel."""
-    digest = hashlib.sha256(f"{_llvm().llvm_version_info} {_llvm().get_process_triple()}".encode())
-    for package in _KERNEL_PACKAGES:
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+def _toolchain() -> str:
+    """All that decides the machine code, besides the traced text and the target."""
+    settings = Path(__file__).read_bytes()
+    return disk.digest(f"{_llvm().llvm_version_info} {_llvm().get_process_triple()} {settings!r}")
 
 
-def _cached(path: Path) -> bytes | None:
-    with suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_DIGEST_BYTES] == hashlib.sha256(entry[_DIGEST_BYTES:]).digest():
-            return entry[_DIGEST_BYTES:]
-    return None
-
-
-def _compile(source: Callable[[str], str], symbol: str, path: Path) -> bytes:
-    start = time.perf_counter()
+def _compile(source: str) -> bytes:
     machine = _machine(target.current())
-    code: bytes = machine.emit_object(_optimized(source(symbol), machine))
-    with suppress(OSError):  # without a cache, the next run compiles again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-    for observer in _observers.get():
-        observer(time.perf_counter() - start)
-    return code
+    return bytes(machine.emit_object(_optimized(source, machine)))
 
 
-def load(name: str, identity: str, source: Callable[[str], str]) -> int:
-    """The address of the kernel that `identity` describes. `source(symbol)` writes it if no cache has it."""
+def _address(symbol: str) -> int:
+    """Of code that is in this process or in the cache, or else 0."""
+    if not _engine().get_function_address(symbol) and (code := disk.read(f"code/{symbol}")):
+        return _link(symbol, code)
+    return int(_engine().get_function_address(symbol))
+
+
+def _link(symbol: str, code: bytes) -> int:
+    _engine().add_object_file(_llvm().ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return int(_engine().get_function_address(symbol))
+
+
+def load(name: str, identity: str | None, source: Callable[[str], str]) -> int:
+    """The address of the function that `source(name)` writes.
+
+    `identity` is given where it and qcandle's sources decide that text. Then a cached kernel is not even traced.
+    """
     with _lock:
-        symbol = f"{name}_{hashlib.sha256(f'{target.current()} {identity}'.encode()).hexdigest()[:24]}"
-        if not _engine().get_function_address(symbol):
-            path = cache_folder() / "kernels" / _version() / symbol
-            code = _cached(path) or _compile(source, symbol, path)
-            _engine().add_object_file(_llvm().ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-        return int(_engine().get_function_address(symbol))
+        machine = f"{_toolchain()} {target.current()}"
+        shortcut = identity and f"{disk.sources_digest()}/{name}_{disk.digest(machine + identity)}"
+        if shortcut and (known := disk.read(shortcut)) and (address := _address(known.decode())):
+            return address
+
+        start = time.perf_counter()
+        text = source(name)
+        symbol = f"{name}_{disk.digest(machine + text)}"
+        if not (address := _address(symbol)):
+            code = _compile(text.replace(f"void @{name}(", f"void @{symbol}("))
+            disk.write(f"code/{symbol}", code)
+            address = _link(symbol, code)
+            for observer in _observers.get():
+                observer(time.perf_counter() - start)
+        if shortcut:
+            disk.write(shortcut, symbol.encode())
+        return address

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from qcandle.kernels import compiler, ir, target
+from qcandle.kernels import cache, compiler, ir, target
 from qcandle.kernels.control import call_address
 from qcandle.kernels.memory import Int, view_at
 from qcandle.kernels.vector import Vec
@@ -59,10 +59,11 @@ class kernel:
     def __call__(self, *arguments: Any, **constants: Hashable) -> Task:
         words: list[int] = []
         types = tuple(_pack(argument, words) for argument in arguments)
-        key = (target.current(), types, *constants.items())
+        key = (target.current(), types, *constants.items(), *map(type, constants.values()))
         entry = self._entries.get(key)
         if entry is None:
-            identity = f"{self._body.__module__}.{self._body.__name__} {types} {constants}"
+            is_ours = cache.is_ours((self._body, *constants.values()))
+            identity = f"{self._body.__module__}.{self._body.__qualname__} {types} {constants}" if is_ours else None
             entry = compiler.load(self._body.__name__, identity, lambda name: self.source(name, types, constants))
             self._entries[key] = entry
         packed = np.array(words, np.int64)

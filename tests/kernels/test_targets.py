@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.references import random_blocks
 
-import qcandle
+from qcandle import QTensor
 from qcandle.backends.cpu.plan import Plan
 from qcandle.kernels import compiler, target
 from qcandle.kernels.kernel import kernel
@@ -37,6 +37,6 @@ def test_the_product_uses_its_instruction(name, type_name, tokens, monkeypatch):
     monkeypatch.setattr(Plan, "run", lambda plan: None)
     monkeypatch.setattr(kernel, "_entries", property(lambda _: {}), raising=False)
     with target.using(target.TARGETS[name]):
-        qcandle.QTensor(random_blocks(type_name, 32, 64), type_name, (32, 64)).matmul_t(np.ones((tokens, 64)))
+        QTensor(random_blocks(type_name, 32, 64), type_name, (32, 64)).matmul_t(np.ones((tokens, 64)))
     assert re.search(EXPECTED[name], listings["product"])
     assert ("zmm" in listings["product"]) == name.startswith("avx512")
