@@ -1,0 +1,236 @@
+"""The operations that models are made of. `+` and `*` on values give three more.
+
+Each is pure, except that those with a `slot` read what the text's earlier tokens left there, and add to it.
+The `numba` device spells every one of them out.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from qcandle.graph.rope import Rope
+from qcandle.graph.values import Extent, Parameter, Value
+
+Function: TypeAlias = Literal["silu", "gelu", "sigmoid"]
+
+
+class Heads(NamedTuple):
+    query: int
+    key_value: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        """Query heads that share one key-value head."""
+        return self.query // self.key_value
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    size: int
+
+
+class Sharpening(NamedTuple):
+    """Queries are multiplied by 1 + growth * log(1 + position // period)."""
+
+    growth: float = 0.0
+    period: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class MemorySlot:
+    """A place in each text's cache for a key and a value at every position."""
+
+    heads: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class StateSlot:
+    """A place in each text's cache for an array that starts as zeros, and does not grow."""
+
+    shape: tuple[int, ...]
+
+
+class Embed(Value):
+    """The rows of a table that the tokens' ids, or their positions, pick."""
+
+    table: Parameter
+    by: Literal["ids", "positions"] = "ids"
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        return Extent(self.table.shape[1])
+
+
+class Linear(Value):
+    """x @ weight.T * gain + bias. A gain is one number, which some formats keep apart from their blocks."""
+
+    x: Value
+    weight: Parameter
+    bias: Parameter | None = None
+    gain: Parameter | None = None
+
+    def _extent(self) -> Extent:
+        assert self.x.width == self.weight.shape[1]
+        return self.x.extent._replace(width=self.weight.shape[0])
+
+
+class Norm(Value):
+    """x / sqrt(mean(x * x) + epsilon) * weight + bias. If `centered`, x first loses its mean."""
+
+    x: Value
+    weight: Parameter
+    bias: Parameter | None
+    epsilon: float
+    centered: bool
+
+
+class HeadNorm(Value):
+    """RMS normalization of each head apart. A head is as long as `weight`."""
+
+    x: Value
+    weight: Parameter
+    epsilon: float
+
+
+class Apply(Value):
+    """function(x), element by element."""
+
+    x: Value
+    function: Function
+
+
+class SoftCap(Value):
+    """cap * tanh(x / cap)"""
+
+    x: Value
+    cap: float
+
+
+class Columns(Value):
+    """x[:, start:stop]"""
+
+    x: Value
+    start: int
+    stop: int
+
+    def _extent(self) -> Extent:
+        assert 0 <= self.start < self.stop <= self.x.width
+        return self.x.extent._replace(width=self.stop - self.start)
+
+
+class Rotate(Value):
+    """Turn pairs of each head's dimensions, by angles that grow with the position."""
+
+    x: Value
+    rope: Rope
+    head_size: int
+    needs_all_rows = True
+
+
+class Remember(Value):
+    """The keys and values of the whole text so far, these among them. Only `Attend` can read it."""
+
+    keys: Value
+    values: Value
+    slot: MemorySlot
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        assert self.keys.width == self.values.width == self.slot.heads * self.slot.size
+        return self.keys.extent
+
+
+class Attend(Value):
+    """For each query head, softmax(query . keys * scale) @ values, over the positions up to its own."""
+
+    queries: Value
+    memory: Value
+    heads: Heads
+    scale: float
+    window: int | None = None  # positions that a query sees, its own among them
+    cap: float | None = None  # scores are softly capped at it
+    sharpening: Sharpening = Sharpening()
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        assert self.queries.width == self.heads.query * self.heads.size
+        assert self.memory.width == self.heads.key_value * self.heads.size
+        return self.queries.extent
+
+
+class Convolve(Value):
+    """Each column is a weighted sum of its last few rows. `taps` is (columns, length), oldest first."""
+
+    x: Value
+    taps: Parameter
+    slot: StateSlot  # (length - 1, columns)
+    needs_all_rows = True
+
+
+class DeltaRule(Value):
+    """The gated delta rule: each value head has a matrix that maps keys to values, fades, and is corrected.
+
+    Queries and keys are scaled to length 1. The matrix fades by exp(log_decay * softplus(rate + rate_bias)), and then
+    moves sigmoid(beta) of the way to giving this value for this key. The result is what it gives for the query.
+    """
+
+    queries: Value
+    keys: Value
+    values: Value
+    betas: Value  # a column for each value head, as in the next three
+    rates: Value
+    rate_bias: Parameter
+    log_decay: Parameter
+    shape: DeltaShape
+    epsilon: float
+    slot: StateSlot  # (value heads, size, size)
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        return self.values.extent._replace(width=self.shape.value_heads * self.shape.size)
+
+
+class Route(Value):
+    """Each token's `used` best experts, weighted by the softmax of their logits, times `scale`.
+
+    Only the next three operations can read it.
+    """
+
+    logits: Value
+    used: int
+    scale: float
+
+
+class Spread(Value):
+    """A copy of each row for each of its experts, in an order that the device chooses."""
+
+    x: Value
+    routes: Route
+
+    def _extent(self) -> Extent:
+        return self.x.extent._replace(rows_per_token=self.routes.used)
+
+
+class ExpertLinear(Value):
+    """`Linear`, by each spread row's own expert. `weight` is (experts, rows, columns), and `gain` (experts,)."""
+
+    x: Value
+    routes: Route
+    weight: Parameter
+    gain: Parameter | None = None
+
+    def _extent(self) -> Extent:
+        assert (self.routes.width, self.x.width) == (self.weight.shape[0], self.weight.shape[2])
+        return self.x.extent._replace(width=self.weight.shape[1])
+
+
+class Combine(Value):
+    """For each token, the weighted sum of its spread rows."""
+
+    x: Value
+    routes: Route
+
+    def _extent(self) -> Extent:
+        return self.x.extent._replace(rows_per_token=1)
