@@ -92,14 +92,13 @@ def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profil
         model = load()
         load_seconds = time.perf_counter() - start - sum(compiles)
         runner = model.context()._runner
-        decoder = runner.decoder
         threads = runner.threads
-        measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), decoder.vocabulary_size)
+        measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), runner.vocabulary_size)
     rates = []
     for done in range(rounds):
         progress("measure", done, rounds)
-        rates.append(measure(model.context(max_length=sum(workload)).feed, workload, decoder.vocabulary_size))
-    tallies = _tallies(model, workload, decoder.vocabulary_size)
+        rates.append(measure(model.context(max_length=sum(workload)).feed, workload, runner.vocabulary_size))
+    tallies = _tallies(model, workload, runner.vocabulary_size)
     memory = machine.memory_ceiling(threads)
     arithmetic = machine.arithmetic_ceiling(threads)
 
@@ -108,7 +107,7 @@ def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profil
         (tally, wall) = tallies[index]
         positions_read = sum(before + min(end, tokens) for end in range(step, tokens + step, step))
         seconds = tokens / median(series)
-        traffic = (tally.weight_bytes + positions_read * decoder.config.cache_bytes_per_token) / seconds
+        traffic = (tally.weight_bytes + positions_read * runner.config.cache_bytes_per_token) / seconds
         work = tally.multiply_adds / seconds
         by_job = tally.profile(wall, tokens if index else 1) if profile else None
         shares = traffic / 1e9, traffic / memory, work / 1e9, work / arithmetic

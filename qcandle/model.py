@@ -9,11 +9,12 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from qcandle.backends.interface import Settings
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
+from qcandle.devices import device_named
 from qcandle.errors import InputError
 from qcandle.files import model_file
-from qcandle.files.adapters import read_adapters
 from qcandle.files.values import as_stored
 from qcandle.generation import batching, scoring
 from qcandle.generation.answer import Completion
@@ -22,11 +23,9 @@ from qcandle.generation.request import Request
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.stream import Stream
 from qcandle.kernels import compiler
-from qcandle.models.decoder import Decoder
-from qcandle.models.families import read_config
-from qcandle.models.weights import Weights
 from qcandle.progress import Progress, silent
 from qcandle.runtime.context import Context, shared_length
+from qcandle.runtime.loading import load_runner
 from qcandle.runtime.runner import Runner
 from qcandle.tensor.qtensor import QTensor, from_array
 from qcandle.text.messages import Message
@@ -45,15 +44,20 @@ def _listed(items: Iterable[Any], what: str) -> list[Any]:
 class Model:
     """Weights that never change. Threads may share one."""
 
-    def __init__(self, metadata: Mapping[str, Any], runner: Runner) -> None:
+    def __init__(self, metadata: Mapping[str, Any], runner: Runner, device: str) -> None:
+        self._device = device
         self._metadata = metadata
-        self._config = runner.decoder.config
+        self._config = runner.config
         self._runner: Runner | None = runner
         self._sampling = Sampling.from_metadata(metadata)
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         return MappingProxyType(self._metadata)
+
+    @property
+    def device(self) -> str:
+        return self._device
 
     @property
     def context_length(self) -> int:
@@ -174,6 +178,7 @@ class Model:
 def load(
     source: str | os.PathLike[str],
     *,
+    device: str = "cpu",
     threads: int | None = None,
     progress: Progress | None = None,
     mmap: bool = False,
@@ -183,8 +188,10 @@ def load(
 ) -> Model:
     """`source` is a GGUF or GGML file, a folder of safetensors, or a name on the Hugging Face hub.
 
+    `device` is "cpu", or "numba" for plain kernels in float64.
     `metadata` and `tensors` are merged over the file's, and None removes an entry. `adapters` maps paths to scales.
     """
+    compile_graph = device_named(device)
     threads = thread_count(threads)
     progress = progress or silent
     if not all(isinstance(given, Mapping | None) for given in (metadata, tensors, adapters)):
@@ -196,8 +203,5 @@ def load(
         stored = {
             name: t if isinstance(t, QTensor) else from_array(np.array(t)) for name, t in given.items() if t is not None
         }
-        config = read_config(keys)
-        updates = read_adapters(adapters or {}, stored, keys["general.architecture"])
-        return Model(
-            keys, Runner(Decoder(config, Weights(config, stored, updates, threads, mmap, progress)), threads, progress)
-        )
+        runner = load_runner(keys, stored, adapters or {}, compile_graph, Settings(threads, mmap, progress))
+        return Model(keys, runner, device)

@@ -46,6 +46,7 @@ def _adapter(text: str) -> tuple[str, float]:
 
 @dataclasses.dataclass
 class Loading:
+    device: Annotated[str, Option(help="cpu, or numba: plain kernels in float64, exact and slower.")] = "cpu"
     threads: Threads = None
     mmap: Annotated[bool, Option("--mmap", help="Run from the file's pages: slower, but it may exceed memory.")] = False
     set_: Set = None
@@ -55,14 +56,22 @@ class Loading:
     def load(self, source: str, progress: Progress) -> "qcandle.Model":
         from qcandle.convert.sources import resolve
         from qcandle.cores import thread_count
+        from qcandle.devices import device_named
 
+        device_named(self.device)  # a mistyped name should not cost a download
         path = resolve(source, progress, thread_count(self.threads))
         changes = settings.metadata_changes(
             qcandle.open(path).metadata if self.set_ else {}, self.set_, self.chat_template
         )
         adapters = dict(map(_adapter, self.lora or []))
         return qcandle.load(
-            path, threads=self.threads, progress=progress, mmap=self.mmap, metadata=changes, adapters=adapters
+            path,
+            device=self.device,
+            threads=self.threads,
+            progress=progress,
+            mmap=self.mmap,
+            metadata=changes,
+            adapters=adapters,
         )
 
 

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from qcandle.errors import FormatError, InputError
 from qcandle.files import model_file
 from qcandle.files.values import setting
-from qcandle.tensor.qtensor import QTensor
+from qcandle.tensor.qtensor import QTensor, from_array
+
+_TOKENS = "token_embd.weight"  # its factors are stored as (tokens, rank) and (width, rank)
 
 
 class Factors(NamedTuple):
@@ -29,7 +31,7 @@ def _factors(
     if name not in base or len(base[name].shape) != 2:
         raise FormatError(f"adapts {name!r}, which is no plain matrix of this model")
     a, b = (parts[f"{name}.lora_{side}"].dequantize() for side in "ab")
-    if name == "token_embd.weight":  # stored as (tokens, rank) and (width, rank)
+    if name == _TOKENS:
         a, b = b.T, a
     if a.ndim != 2 or b.ndim != 2 or not len(a) or len(a) != b.shape[1] or (len(b), a.shape[1]) != base[name].shape:
         raise FormatError(f"does not fit {name!r}: its factors are {b.shape} and {a.shape}, for {base[name].shape}")
@@ -37,8 +39,17 @@ def _factors(
     return Factors(a, b * np.float32(scale * alpha / len(a) if alpha else scale))
 
 
-def read_adapters(adapters: Mapping[Any, float], base: Mapping[str, QTensor], architecture: str) -> dict[str, Factors]:
+def _norm_change(name: str, trained: QTensor, base: Mapping[str, QTensor]) -> NDArray[np.float32]:
+    """An adapter has a norm's whole vector, as it was after training."""
+    if name not in base or trained.shape != base[name].shape:
+        raise FormatError(f"has a vector {name!r} of shape {trained.shape}, which this model has not")
+    return trained.dequantize() - base[name].dequantize()
+
+
+def read_adapters(adapters: Mapping[Any, float], base: Mapping[str, QTensor], architecture: str) -> dict[str, QTensor]:
+    """The tensors to add to the model's, or to put in their place: factors as a file names them, and norms."""
     found: dict[str, Factors] = {}
+    norms: dict[str, NDArray[np.float32]] = {}
     for path, scale in adapters.items():
         if not (isinstance(scale, Real) and isfinite(scale)):
             raise InputError(f"the scale of {path} must be a number, not {scale!r}")
@@ -50,9 +61,17 @@ def read_adapters(adapters: Mapping[Any, float], base: Mapping[str, QTensor], ar
                 raise FormatError(f"is for the architecture {theirs!r}, and the model is {architecture!r}")
             alpha = setting(file.metadata, "adapter.lora.alpha", float, 0.0)
             for name in dict.fromkeys(key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors):
-                new = _factors(name, file.tensors, base, alpha, scale)
-                old = found.get(name)
-                found[name] = Factors(np.vstack([old.a, new.a]), np.hstack([old.b, new.b])) if old else new
+                if name in file.tensors and name.endswith(("_norm.weight", "_norm.bias")):
+                    change = np.float32(scale) * _norm_change(name, file.tensors[name], base)
+                    norms[name] = norms.get(name, base[name].dequantize()) + change
+                else:
+                    new = _factors(name, file.tensors, base, alpha, scale)
+                    old = found.get(name)
+                    found[name] = Factors(np.vstack([old.a, new.a]), np.hstack([old.b, new.b])) if old else new
         except FormatError as error:
             raise FormatError(f"the adapter {path} {error}") from None
-    return found
+
+    arrays = dict(norms)
+    for name, (a, b) in found.items():
+        arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, a.T) if name == _TOKENS else (a, b)
+    return {name: from_array(array) for name, array in arrays.items()}

@@ -10,6 +10,7 @@ from qcandle.generation.options import Logits, Options
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.speculation import PromptLookup
 from qcandle.runtime.context import Context, Feed
+from qcandle.runtime.damage import check_results
 from qcandle.text.tokenizer import Tokenizer
 
 
@@ -25,54 +26,50 @@ class Request:
         if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
             raise InputError(f"logprobs must be a whole number of 0 or more, not {self._alternatives!r}")
         self.answer = Answer(tokenizer, prompt, context.max_length - len(prompt), options)
-        self._choose = Chooser(tokenizer, defaults, options, context._runner.decoder.vocabulary_size)
-        can_guess = options.get("speculate") is not False and not context._cache.is_recurrent  # which cannot go back
+        self._choose = Chooser(tokenizer, defaults, options, context._runner.vocabulary_size)
+        can_guess = options.get("speculate") is not False and not context._sequence.is_recurrent  # which cannot go back
         self._lookup = PromptLookup() if can_guess else None
-        self._guesses: list[int] = []
         self.unread: list[int] = []
         self._changes = 0  # of the context, as this request left it
 
     def begin(self) -> None:
         """Keep what the context shares with the prompt. Its last token is always read, for the logits."""
-        self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
-        self._changes = self.context._changes
+        with self.context._claim:
+            self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
+            self._changes = self.context._sequence.changes
 
     def next_feed(self, most: int, *, may_guess: bool) -> Feed:
         """Up to `most` tokens of the prompt; after it, the newest token and any guesses at those that follow."""
-        if self.context._changes != self._changes:
+        sequence = self.context._sequence
+        if sequence.changes != self._changes:
             raise InputError("the context was changed while an answer was being made in it")
         self._changes += 1
         if self.unread:
-            return Feed(self.context, self.unread[:most], int(len(self.unread) <= most))
+            return Feed(self.context, self.unread[:most], outputs=1 if len(self.unread) <= most else 0)
         newest = self.answer.tokens[-1]
         room = self.answer.limit - len(self.answer.tokens) - 1
-        self._guesses = self._lookup.guess(self.context._tokens, newest, room) if self._lookup and may_guess else []
-        return Feed(self.context, [newest, *self._guesses], 1 + len(self._guesses))
-
-    def abandon(self) -> None:
-        """In place of `take`: leave no unchecked guess in the context."""
-        self.context.rewind(len(self.context) - len(self._guesses))
+        guesses = self._lookup.guess(sequence.tokens, newest, room) if self._lookup and may_guess else []
+        return Feed(self.context, [newest, *guesses], outputs=1 + len(guesses), guessed=len(guesses))
 
     def take(self, feed: Feed, logits: Logits) -> str:
         """Once the feed is read: choose tokens for as long as the guesses were right, and return their text."""
-        context = self.context
-        answer = self.answer
-        pieces = []
+        sequence = self.context._sequence
         if self.unread:
             del self.unread[: len(feed.ids)]
             if not self.unread:
-                context._cache.save()
-        guesses = self._guesses
-        text = context._tokens
-        del text[len(text) - len(guesses) :]  # each comes back once it proves right
-        for index, row in enumerate(logits):
-            token = self._choose(row if self._alternatives is None else row.copy(), text, answer.tokens)
-            pieces.append(
-                answer.add(token, None if self._alternatives is None else token_logprob(row, token, self._alternatives))
-            )
-            if answer.finish_reason or guesses[index : index + 1] != [token]:
+                sequence.set_checkpoint()
+        pieces = []
+        for row in logits:
+            check_results(row)
+            if self._alternatives is None:
+                token = self._choose(row, sequence.tokens, self.answer.tokens)
+                logprob = None
+            else:
+                token = self._choose(row.copy(), sequence.tokens, self.answer.tokens)
+                logprob = token_logprob(row, token, self._alternatives)
+            pieces.append(self.answer.add(token, logprob))
+            if self.answer.finish_reason or not sequence.confirm(token):
                 break
-            text.append(token)
-        if self._lookup and guesses:
-            self._lookup.learn(len(guesses), len(pieces) - 1)
+        if self._lookup and feed.guessed:
+            self._lookup.learn(feed.guessed, len(pieces) - 1)
         return "".join(pieces)

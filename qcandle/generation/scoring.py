@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from qcandle.generation.logprobs import TokenLogprob, token_logprob
 from qcandle.runtime.context import Context
+from qcandle.runtime.damage import check_results
 
 POOLINGS = {1: "mean", 2: "cls", 3: "last"}  # by the value of `pooling_type`
 
@@ -23,8 +24,9 @@ class Score:
 def read_logprobs(context: Context, ids: list[int], first: int, alternatives: int) -> Iterator[TokenLogprob]:
     """For the tokens from `first` on. Whatever the context shares with the tokens before them is not read again."""
     context._skim(context._keep_prefix(ids[: first - 1]))
-    context._cache.save()
+    context._sequence.set_checkpoint()
     for start, logits in context._results(ids[first - 1 : -1], "logits"):
+        check_results(logits)
         for row, token in zip(logits, ids[first + start :], strict=False):
             yield token_logprob(row, token, alternatives)
 
@@ -36,7 +38,11 @@ def score(context: Context, ids: list[int], first: int) -> Score:
 
 
 def embed(context: Context, ids: list[int], pooling: str, normalize: bool) -> NDArray[np.float32]:
-    pooled = np.zeros(context._runner.decoder.config.width)
+    total = np.zeros(context._runner.config.width)
     for _, states in context._results(ids[:1] if pooling == "cls" else ids, "embeddings"):
-        pooled = pooled + states[:, 0].sum(axis=0, dtype=np.float64) / len(ids) if pooling == "mean" else states[-1, 0]
-    return np.asarray(pooled / (np.linalg.norm(pooled) or 1 if normalize else 1), np.float32)
+        check_results(states)
+        total += states.sum(axis=0, dtype=np.float64) / len(ids)
+    pooled = total if pooling == "mean" else states[-1]
+    if normalize:
+        pooled = pooled / (np.linalg.norm(pooled) or 1)
+    return np.asarray(pooled, np.float32)

@@ -1,11 +1,11 @@
 """Choosing a token from logits. NumPy is slow at it once a step has emptied the caches, and gives up the GIL."""
 
 import ctypes
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qcandle.kernels.arguments import Indices, Real, Vector
 from qcandle.kernels.control import Variable, loop, repeat_while, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import any_lane, exp, maximum, minimum, total
@@ -31,7 +31,7 @@ def _floor(logits: View, count: Vec) -> Vec:
 
 
 @kernel
-def _select(address: Vec, size: Vec, /, values: Any, ids: Any) -> None:
+def _select(address: Vec, size: Vec, /, values: Vector, ids: Indices) -> None:
     """Keep `values[1:]` sorted, by insertion. Element 0 is an infinity that stops the search."""
     logits = view_at(address, np.float32, (size,))
     last = values.shape[0] - 1
@@ -57,7 +57,7 @@ def _select(address: Vec, size: Vec, /, values: Any, ids: Any) -> None:
 
 
 @kernel
-def _draw(random: Vec, /, values: Any, ids: Any, top_p: Vec, min_p: Vec, temperature: Vec) -> None:
+def _draw(random: Vec, /, values: Vector, ids: Indices, top_p: Real, min_p: Real, temperature: Real) -> None:
     """From candidates in descending order. The token goes to `ids[0]`, or -1 if no logit is finite."""
 
     def odds(index: Vec, divisor: Vec | float = 1.0) -> Vec:

@@ -18,17 +18,17 @@ def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
         return
     request.begin()
     if answer.limit > 1:  # so that its kernels are not compiled in the middle of the text
-        runner.prepare([context._reading([0], 1)])
+        context._prepare_to_generate()
     total = len(request.unread)
     runner.progress("prompt", 0, total)
     while not (answer.finish_reason or closed.is_set()):
-        feed = request.next_feed(CHUNK, may_guess=True)
-        logits = step([feed])
-        if request.unread:
-            runner.progress("prompt", total - len(request.unread) + len(feed.ids), total)
-        if closed.is_set():
-            request.abandon()
-        elif piece := request.take(feed, logits):
+        with context._claim:
+            feed = request.next_feed(CHUNK, may_guess=True)
+            logits = step([feed])
+            if request.unread:
+                runner.progress("prompt", total - len(request.unread) + len(feed.ids), total)
+            piece = "" if closed.is_set() else request.take(feed, logits)
+        if piece:
             yield piece
 
 

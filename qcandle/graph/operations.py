@@ -7,6 +7,9 @@ The `numba` device spells every one of them out.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from qcandle.graph.rope import Rope
 from qcandle.graph.values import Extent, Parameter, Value
 
@@ -35,6 +38,9 @@ class Sharpening(NamedTuple):
 
     growth: float = 0.0
     period: int = 1
+
+    def factors(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
+        return 1 + self.growth * np.log1p(positions // self.period)
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,7 +42,7 @@ class RopeConfig:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """A file may divide the frequencies further: by one set of factors in a short context, and another in a long one."""
+    """A file may slow the pairs further: by one set of factors in a short context, and another in a long one."""
 
     config: RopeConfig
     short_frequencies: NDArray[np.float64]

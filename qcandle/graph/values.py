@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -68,12 +68,17 @@ class Value:
     def parameters(self) -> Iterator[Parameter]:
         return _parameters_in(vars(self).values())
 
+    def named_inputs(self) -> list[tuple[str, Value]]:
+        return [(name, field) for name, field in vars(self).items() if isinstance(field, Value)]
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__match_args__}  # type: ignore[attr-defined]
+
+    def changed(self, **changes: Any) -> Self:
+        return type(self)(**self.fields() | changes) if changes else self
+
     def with_inputs(self, change: Callable[[Value], Value]) -> Self:
-        changed: dict[str, Any] = {}
-        for name, field in vars(self).items():
-            if isinstance(field, Value) and (new := change(field)) is not field:
-                changed[name] = new
-        return replace(self, **changed) if changed else self  # type: ignore[type-var]
+        return self.changed(**{name: new for name, old in self.named_inputs() if (new := change(old)) is not old})
 
     def __add__(self, other: Value) -> Value:
         return Add(self, other)

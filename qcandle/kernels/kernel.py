@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Annotated, Any, TypeAlias, get_type_hints
 
 import numpy as np
 
 from qcandle.kernels import cache, compiler, ir, target
+from qcandle.kernels.arguments import check
 from qcandle.kernels.control import call_address
 from qcandle.kernels.memory import Int, view_at
 from qcandle.kernels.vector import Vec
@@ -43,12 +45,16 @@ class Callee:
         call_address(self.entry, self.arguments, *late)
 
 
+Subroutine: TypeAlias = Annotated[Any, Task]  # the type of such an argument
+
+
 class kernel:
     """The kind of a parameter says when its value is known.
 
     Keyword-only: while compiling. Each set of values gets its own machine code.
     Ordinary: when the kernel is called from Python, which gives a `Task` and runs nothing yet. An array
         becomes a `View`, a number a `Vec`, a `Task` a `Callee`, and a named tuple is taken apart.
+        Their annotations, from `arguments`, are checked.
     Positional-only: integers that whoever runs the task passes, such as the number of a unit of work.
     """
 
@@ -58,16 +64,24 @@ class kernel:
 
     def __call__(self, *arguments: Any, **constants: Hashable) -> Task:
         words: list[int] = []
-        types = tuple(_pack(argument, words) for argument in arguments)
+        types = tuple([_pack(argument, words) for argument in arguments])
         key = (target.current(), types, *constants.items(), *map(type, constants.values()))
         entry = self._entries.get(key)
         if entry is None:
+            self._check(arguments)
             is_ours = cache.is_ours((self._body, *constants.values()))
             identity = f"{self._body.__module__}.{self._body.__qualname__} {types} {constants}" if is_ours else None
             entry = compiler.load(self._body.__name__, identity, lambda name: self.source(name, types, constants))
             self._entries[key] = entry
         packed = np.array(words, np.int64)
         return Task(entry, packed.ctypes.data, (packed, arguments))
+
+    def _check(self, arguments: tuple[Any, ...]) -> None:
+        code = self._body.__code__
+        hints = get_type_hints(self._body, include_extras=True)
+        for name, argument in zip(code.co_varnames[code.co_posonlyargcount : code.co_argcount], arguments, strict=True):
+            if name in hints:
+                check(f"{self._body.__name__}: {name}", argument, hints[name])
 
     def source(self, name: str, types: tuple[Any, ...], constants: dict[str, Hashable]) -> str:
         with ir.writing() as function:
@@ -80,21 +94,21 @@ class kernel:
 
 def _pack(argument: Any, words: list[int]) -> Hashable:
     """Append an argument's words, and return its type."""
+    if argument is None:
+        return (None,)
     if isinstance(argument, np.ndarray):
         assert argument.strides[-1] == argument.itemsize or argument.shape[-1] == 1 or not argument.size
         words += (argument.ctypes.data, *argument.shape, *argument.strides[:-1])
         return np.ndarray, argument.dtype, argument.ndim
+    if isinstance(argument, tuple):
+        return type(argument), *[_pack(part, words) for part in argument]
     if isinstance(argument, Task):
         words += (argument.entry, argument.arguments)
         return (Task,)
-    if isinstance(argument, tuple):
-        return type(argument), *(_pack(part, words) for part in argument)
-    if isinstance(argument, float):
+    if isinstance(argument, (float, np.floating)):
         words += struct.unpack("q", struct.pack("d", argument))
         return (float,)
-    if argument is None:
-        return (None,)
-    words.append(argument)
+    words.append(operator.index(argument))
     return (int,)
 
 

@@ -107,6 +107,9 @@ def gelu(x: Vec) -> Vec:
     return x / (1.0 + exp(x * fma(x * x, 0.044715, 1.0) * -((8 / np.pi) ** 0.5)))
 
 
+FUNCTIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid}
+
+
 def soft_cap(x: Vec, cap: Vec) -> Vec:
     """cap * tanh(x / cap)"""
     return cap - 2.0 * cap / (1.0 + exp(x * (2.0 / cap)))

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from qcandle.backends.cpu.cache import Heads
-from qcandle.backends.cpu.layers.recurrent import DeltaShape
-from qcandle.backends.cpu.layers.rope import RopeConfig
+from qcandle.graph.operations import DeltaShape, Function, Heads
+from qcandle.graph.rope import RopeConfig
 
 
 class Mixer(Enum):
@@ -47,7 +46,7 @@ class Config:
     attention_gate: bool = False  # each head's query is followed by a gate for its result
     query_sharpening: float = 0.0
 
-    activation: str = "silu"
+    activation: Function = "silu"
     gated: bool = True
     experts: int = 0
     experts_used: int = 0

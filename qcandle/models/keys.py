@@ -5,10 +5,10 @@ from dataclasses import replace
 from math import isfinite, log
 from typing import Any
 
-from qcandle.backends.cpu.cache import Heads
-from qcandle.backends.cpu.layers.rope import RopeConfig, Yarn
 from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
+from qcandle.graph.operations import Heads
+from qcandle.graph.rope import RopeConfig, Yarn
 from qcandle.models.config import Config, LayerConfig
 
 MAX_LAYERS = 4096

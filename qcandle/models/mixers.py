@@ -1,127 +1,96 @@
-"""The three ways in which a layer mixes positions. Attributes are named as the file's tensors are."""
-
-from typing import Protocol
+"""The three ways in which a layer passes information between positions."""
 
 import numpy as np
 
-from qcandle.backends.cpu.batch import Batch
-from qcandle.backends.cpu.layers.attention import Attention, attend
-from qcandle.backends.cpu.layers.linear import linear
-from qcandle.backends.cpu.layers.recurrent import Convolution, DeltaRule, convolve, delta_rule
-from qcandle.backends.cpu.layers.rope import Rope
-from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import Activations, prepare
-from qcandle.backends.cpu.products.matrix import Matrix
-from qcandle.models.config import Config, Mixer
-from qcandle.models.weights import Weights, padded
+from qcandle.graph.operations import (
+    Apply,
+    Attend,
+    Columns,
+    Convolve,
+    DeltaRule,
+    MemorySlot,
+    Remember,
+    Rotate,
+    Sharpening,
+    StateSlot,
+)
+from qcandle.graph.rope import Rope
+from qcandle.graph.values import Value
+from qcandle.models.config import Config
+from qcandle.models.weights import Weights
 
 
-class Mixing(Protocol):
-    output: Matrix
-
-    def __call__(self, plan: Plan, batch: Batch, x: Activations) -> Activations:
-        """What `output` then projects."""
-
-
-class SelfAttention:
-    def __init__(self, config: Config, weights: Weights, index: int, rope: Rope | None) -> None:
-        name = f"blk.{index}"
-        width = config.width
-        heads = config.heads
-        queries = heads.query * heads.size
-        keys = heads.key_value * heads.size
-        if f"{name}.attn_qkv.weight" in weights and not config.attention_gate:
-            self.attn_qkv = weights.stacked(f"{name}.attn_qkv", [queries, keys, keys], width)
-        else:
-            k, v = (weights.matrix(f"{name}.attn_{which}", keys, width) for which in "kv")
-            self.attn_qkv = [*self._queries(config, weights, f"{name}.attn_q")]
-            self.attn_qkv[1:1] = k, v
-        self.output = weights.matrix(f"{name}.attn_output", width, queries)
-        has_norms = config.query_key_norms
-        self.attention = Attention(
-            slot=sum(layer.mixer is Mixer.ATTENTION for layer in config.layers[:index]),
-            heads=heads,
-            scale=config.query_scale,
-            rope=rope,
-            window=config.layers[index].window,
-            cap=config.attention_cap,
-            query_norm=weights.head_norm(f"{name}.attn_q_norm", heads.size) if has_norms else None,
-            key_norm=weights.head_norm(f"{name}.attn_k_norm", heads.size) if has_norms else None,
-            sharpening=(config.query_sharpening, config.original_length),
-        )
-
-    @staticmethod
-    def _queries(config: Config, weights: Weights, name: str) -> list[Matrix]:
-        """The query projection, and the gate's if there is one."""
-        rows = config.heads.query * config.heads.size
-        if not config.attention_gate:
-            return [weights.matrix(name, rows, config.width)]
-        is_gate = np.arange(weights.shape(f"{name}.weight")[0]) // config.heads.size % 2
-        return weights.parts(name, 2 * rows, config.width, np.flatnonzero(is_gate == 0), np.flatnonzero(is_gate))
-
-    def __call__(self, plan: Plan, batch: Batch, x: Activations) -> Activations:
-        return attend(plan, batch, self.attention, *linear(plan, "q, k and v", x, *self.attn_qkv))
+def attention(x: Value, weights: Weights, config: Config, rope: Rope | None, window: int | None) -> Value:
+    heads = config.heads
+    q, k, v, gate = _projections(x, weights, config)
+    if config.query_key_norms:
+        q = weights.head_norm("attn_q_norm", q, heads.size)
+        k = weights.head_norm("attn_k_norm", k, heads.size)
+    if rope:
+        q = Rotate(q, rope, heads.size)
+        k = Rotate(k, rope, heads.size)
+    memory = Remember(k, v, MemorySlot(heads.key_value, heads.size))
+    sharpening = Sharpening(config.query_sharpening, config.original_length)
+    mixed: Value = Attend(q, memory, heads, config.query_scale, window, config.attention_cap, sharpening)
+    if gate:
+        mixed = mixed * Apply(gate, "sigmoid")
+    return weights.linear("attn_output", mixed, x.width)
 
 
-def _convolution(weights: Weights, name: str, channels: int) -> Convolution:
-    taps = np.ascontiguousarray(padded(weights.array(name, channels, weights.config.convolution_length)).T)
-    return Convolution(taps, weights.reserve_state(taps[1:].size))
+def _projections(x: Value, weights: Weights, config: Config) -> tuple[Value, Value, Value, Value | None]:
+    """Queries, keys, values, and perhaps a gate for the result."""
+    query_rows = config.heads.query * config.heads.size
+    key_rows = config.heads.key_value * config.heads.size
+    if "attn_qkv.weight" in weights and not config.attention_gate:
+        q, k, v = weights.stacked("attn_qkv", x, query_rows, key_rows, key_rows)
+        return q, k, v, None
+    k = weights.linear("attn_k", x, key_rows)
+    v = weights.linear("attn_v", x, key_rows)
+    if not config.attention_gate:
+        return weights.linear("attn_q", x, query_rows), k, v, None
+    rows = np.arange(weights.shape("attn_q.weight")[0])
+    is_gate = rows // config.heads.size % 2 == 1  # each head's query is followed by its gate
+    q, gate = weights.parts("attn_q", x, 2 * query_rows, rows[~is_gate], rows[is_gate])
+    return q, k, v, gate
 
 
-class ShortConvolution:
-    def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        name = f"blk.{index}.shortconv"
-        width = config.width
-        self.in_proj = weights.stacked(f"{name}.in_proj", [width] * 3, width)
-        self.conv = _convolution(weights, f"{name}.conv.weight", width)
-        self.output = weights.matrix(f"{name}.out_proj", width, width)
-
-    def __call__(self, plan: Plan, batch: Batch, x: Activations) -> Activations:
-        before, after, values = linear(plan, "mixer input", x, *self.in_proj)
-        convolve(plan, batch, self.conv, values, before, after)
-        return prepare(plan, values)
+def _convolved(name: str, x: Value, weights: Weights, config: Config) -> Value:
+    taps = weights.parameter(f"{name}.weight", x.width, config.convolution_length)
+    return Convolve(x, taps, StateSlot((config.convolution_length - 1, x.width)))
 
 
-class GatedDeltaNet:
-    def __init__(self, config: Config, weights: Weights, index: int) -> None:
-        assert config.delta
-        name = f"blk.{index}"
-        width = config.width
-        shape = config.delta
-        heads = shape.value_heads
-        values = shape.value_heads * shape.size
-        if f"{name}.attn_qkv_gate.weight" in weights:
-            self.inputs = weights.stacked(f"{name}.attn_qkv_gate", [shape.channels, values], width)
-        else:
-            self.inputs = [
-                weights.matrix(f"{name}.attn_qkv", shape.channels, width),
-                weights.matrix(f"{name}.attn_gate", values, width),
-            ]
-        if f"{name}.ssm_beta_alpha_cat.weight" in weights:
-            self.inputs += weights.stacked(f"{name}.ssm_beta_alpha_cat", [heads, heads], width)
-        else:
-            self.inputs += [weights.matrix(f"{name}.ssm_{which}", heads, width) for which in ("beta", "alpha")]
-        self.shape = shape
-        self.ssm_conv1d = _convolution(weights, f"{name}.ssm_conv1d.weight", shape.channels)
-        self.rule = DeltaRule(
-            rate_bias=weights.array(f"{name}.ssm_dt.bias", heads),
-            log_decay=weights.array(f"{name}.ssm_a", heads),
-            norm=weights.head_norm(f"{name}.ssm_norm", shape.size),
-            state=weights.reserve_state(values * shape.size),
-        )
-        self.output = weights.matrix(f"{name}.ssm_out", width, values)
-
-    def __call__(self, plan: Plan, batch: Batch, x: Activations) -> Activations:
-        qkv, gate, betas, rates = linear(plan, "mixer input", x, *self.inputs)
-        convolve(plan, batch, self.ssm_conv1d, qkv)
-        return prepare(plan, delta_rule(plan, batch, self.shape, self.rule, qkv, gate, betas, rates))
+def short_convolution(x: Value, weights: Weights, config: Config) -> Value:
+    before, after, values = weights.stacked("shortconv.in_proj", x, x.width, x.width, x.width)
+    mixed = _convolved("shortconv.conv", values * before, weights, config) * after
+    return weights.linear("shortconv.out_proj", mixed, x.width)
 
 
-def mixer(config: Config, weights: Weights, index: int, rope: Rope | None) -> Mixing:
-    match config.layers[index].mixer:
-        case Mixer.ATTENTION:
-            return SelfAttention(config, weights, index, rope)
-        case Mixer.SHORT_CONVOLUTION:
-            return ShortConvolution(config, weights, index)
-        case Mixer.DELTA_RULE:
-            return GatedDeltaNet(config, weights, index)
+def gated_delta_net(x: Value, weights: Weights, config: Config) -> Value:
+    assert config.delta
+    key_heads, heads, size = config.delta
+    key_rows = key_heads * size
+    value_rows = heads * size
+    qkv, gate = _two_products(x, weights, "attn_qkv_gate", attn_qkv=2 * key_rows + value_rows, attn_gate=value_rows)
+    betas, rates = _two_products(x, weights, "ssm_beta_alpha_cat", ssm_beta=heads, ssm_alpha=heads)
+    qkv = Apply(_convolved("ssm_conv1d", qkv, weights, config), "silu")
+    recalled = DeltaRule(
+        queries=Columns(qkv, 0, key_rows),
+        keys=Columns(qkv, key_rows, 2 * key_rows),
+        values=Columns(qkv, 2 * key_rows, qkv.width),
+        betas=betas,
+        rates=rates,
+        rate_bias=weights.parameter("ssm_dt.bias", heads),
+        log_decay=weights.parameter("ssm_a", heads),
+        shape=config.delta,
+        epsilon=config.norm_epsilon,
+        slot=StateSlot((heads, size, size)),
+    )
+    mixed = weights.head_norm("ssm_norm", recalled, size) * Apply(gate, "silu")
+    return weights.linear("ssm_out", mixed, x.width)
+
+
+def _two_products(x: Value, weights: Weights, joint_name: str, **rows: int) -> list[Value]:
+    """Some files keep the two matrices as one."""
+    if f"{joint_name}.weight" in weights:
+        return weights.stacked(joint_name, x, *rows.values())
+    return [weights.linear(name, x, count) for name, count in rows.items()]

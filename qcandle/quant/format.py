@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from qcandle.kernels.maths import clip, from_half, rounded
@@ -42,10 +44,16 @@ class Format(GgmlDType):
     """A type that kernels compute with."""
 
     columns = GROUP  # of one `block`
+    group = GROUP  # weights that share a scale: 32 or 16
 
     def weights(self, b: Block, column: Index) -> Vec:
         """Float32 weights: one column of every row of a tile, or whole words of one group of one row."""
         raise NotImplementedError
+
+    def runs(self, b: Block) -> Iterator[tuple[int, Vec]]:
+        """Dequantize one row's block: each group's first column, and its weights."""
+        for column in range(0, self.columns, self.group):
+            yield column, self.weights(b, column + np.arange(self.group))
 
 
 class Floats(Format):
@@ -72,7 +80,6 @@ class Quantized(Format):
 
     code_range: tuple[int, int]  # signed bytes, if the first is negative
     zero = 0  # or a power of two
-    group = GROUP  # or 16
     has_offset = False
     search_reach = 1.0  # how many codes past the end of their range a quantizer tries to put the largest weight
 

@@ -1,16 +1,19 @@
 """`Context`: all that changes while a model reads a text."""
 
-import copy
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.backends.cpu.batch import Reading, Result
-from qcandle.errors import InputError
-from qcandle.runtime.runner import Runner
+from qcandle.backends.interface import Reading
+from qcandle.errors import FormatError, InputError
+from qcandle.runtime.damage import check_results
+from qcandle.runtime.runner import Result, Runner
+from qcandle.runtime.sequence import TokenSequence
 from qcandle.text.tokenizer import checked_ids
 
 CHUNK = 512  # tokens of a prompt in one step
@@ -22,30 +25,43 @@ def shared_length(first: list[int], second: list[int]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
+class _Claim:
+    """Held by the thread that is using a context. Another gets an error: waiting would only mix the two texts."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            raise InputError("another thread is using this context; give each thread its own")
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
 class Context:
     """One thread at a time may use a context; any number of contexts may share a model."""
 
     def __init__(self, runner: Runner, max_length: int | None) -> None:
-        config = runner.decoder.config
+        config = runner.config
         if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
             raise InputError(f"max_length must be a positive whole number, not {max_length!r}")
         self._runner = runner
-        self._cache = runner.decoder.new_cache()
+        self._sequence = TokenSequence(runner.program.new_cache())
+        self._claim = _Claim()
         self._max_length = int(max_length or config.context_length)
         if config.learned_positions and self._max_length > config.context_length:
             raise InputError(f"max_length is {max_length}, but this model knows {config.context_length} positions")
-        self._tokens: list[int] = []
-        self._changes = 0
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._sequence.tokens)
 
     def __bool__(self) -> bool:
         return True
 
     @property
     def tokens(self) -> list[int]:
-        return self._tokens[:]
+        return self._sequence.tokens[:]
 
     @property
     def max_length(self) -> int:
@@ -53,43 +69,57 @@ class Context:
 
     def feed(self, ids: Iterable[int], *, all_logits: bool = False) -> NDArray[np.float32]:
         """Read more tokens, and return the logits after the last, or after each."""
-        tokens = self._checked(ids, len(self))
-        if all_logits:
-            return self._gather(tokens, "logits")
-        self._skim(tokens[: (len(tokens) - 1) // CHUNK * CHUNK])
-        return step([Feed(self, tokens[(len(tokens) - 1) // CHUNK * CHUNK :], 1)])[0]
+        with self._claim:
+            before = len(self)
+            tokens = self._checked(ids, before)
+            if all_logits:
+                logits = self._gather(tokens, "logits")
+            else:
+                last_chunk = (len(tokens) - 1) // CHUNK * CHUNK
+                self._skim(tokens[:last_chunk])
+                logits = step([Feed(self, tokens[last_chunk:], 1)])[0]
+            try:
+                check_results(logits)
+            except FormatError:
+                self.rewind(before)
+                raise
+            return logits
 
     def hidden_states(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """Read more tokens. Return (layers + 1, len(ids), width): each layer's input, then the normalized output."""
-        return self._gather(self._checked(ids, len(self)), "hidden states").swapaxes(0, 1)
+        with self._claim:
+            return self._gather(self._checked(ids, len(self)), "hidden states").swapaxes(0, 1)
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens."""
-        if not isinstance(length, Integral) or not 0 <= length <= len(self):
-            raise InputError(f"cannot rewind to {length!r}: the context holds {len(self)} tokens")
-        del self._tokens[length:]
-        self._changes += 1
-        self._cache.go_back(len(self))
+        with self._claim:
+            if not isinstance(length, Integral) or not 0 <= length <= len(self):
+                raise InputError(f"cannot rewind to {length!r}: the context holds {len(self)} tokens")
+            self._sequence.truncate(int(length))
 
     def copy(self) -> "Context":
-        twin = copy.copy(self)
-        twin._tokens = self._tokens[:]
-        twin._cache = self._cache.copy()
+        twin = Context(self._runner, self._max_length)
+        with self._claim:
+            twin._sequence = self._sequence.copy()
         return twin
 
     def _checked(self, ids: Iterable[int], after: int) -> list[int]:
-        tokens = checked_ids(ids, self._runner.decoder.vocabulary_size)
+        tokens = checked_ids(ids, self._runner.vocabulary_size)
         if not tokens:
             raise InputError("the prompt is empty: there must be at least one token to read")
-        if after + len(tokens) > self._max_length:
-            raise InputError(f"the prompt has {after + len(tokens)} tokens, but the context holds {self._max_length}")
+        self._check_room(after + len(tokens))
         return tokens
+
+    def _check_room(self, length: int) -> None:
+        if length > self._max_length:
+            raise InputError(f"the prompt has {length} tokens, but the context holds {self._max_length}")
 
     def _keep_prefix(self, tokens: list[int]) -> list[int]:
         """Rewind to what the context shares with `tokens` and need not read again; return the rest of them."""
-        self.rewind(shared_length(self._tokens, tokens))
-        self.rewind(self._cache.length)
-        return tokens[len(self) :]
+        with self._claim:
+            self.rewind(shared_length(self._sequence.tokens, tokens))
+            self.rewind(self._sequence.cached)
+            return tokens[len(self) :]
 
     def _skim(self, tokens: list[int]) -> None:
         for start in range(0, len(tokens), CHUNK):
@@ -109,24 +139,39 @@ class Context:
         return every
 
     def _reading(self, ids: list[int], outputs: int) -> Reading:
-        """After a rewind or an interrupted step, a recurrent state must first catch up with the tokens."""
-        self._cache.go_back(len(self))
-        while self._cache.length < len(self):
-            known = self._tokens[self._cache.length : self._cache.length + CHUNK]
-            self._runner.step([Reading(self._cache, known, 0, self._max_length)], "logits")
-        return Reading(self._cache, ids, outputs, self._max_length)
+        return Reading(self._sequence.cache, self._sequence.cached, ids, outputs, self._max_length)
+
+    def _prepare_to_generate(self) -> None:
+        self._runner.program.prepare([self._reading([0], 1)], "logits")
+
+    def _catch_up(self) -> None:
+        """After a rewind or an interrupted step, a recurrent state may be behind the tokens."""
+        sequence = self._sequence
+        sequence.rollback()
+        while known := sequence.tokens[sequence.cached : sequence.cached + CHUNK]:
+            sequence.begin()
+            self._runner.step([self._reading(known, 0)], "logits")
+            sequence.commit(known, [])
 
 
 class Feed(NamedTuple):
     context: Context
     ids: list[int]  # checked
     outputs: int  # results are wanted for so many of the last
+    guessed: int = 0  # so many of the last join the context only once they are confirmed
 
 
 def step(feeds: Sequence[Feed], result: Result = "logits") -> NDArray[np.float32]:
     """One pass of the model over distinct contexts."""
-    results = feeds[0].context._runner.step([context._reading(ids, n) for context, ids, n in feeds], result)
-    for context, ids, _ in feeds:
-        context._tokens += ids
-        context._changes += 1
-    return results
+    with ExitStack() as claims:
+        for context, ids, _, _ in feeds:
+            claims.enter_context(context._claim)
+            context._check_room(len(context) + len(ids))
+            context._catch_up()
+            context._sequence.begin()
+        readings = [feed.context._reading(feed.ids, feed.outputs) for feed in feeds]
+        results = feeds[0].context._runner.step(readings, result)
+        for context, ids, _, guessed in feeds:
+            certain = len(ids) - guessed
+            context._sequence.commit(ids[:certain], ids[certain:])
+        return results

@@ -83,7 +83,7 @@ class Engine:
         if request.answer.finish_reason:
             self._end(jobs[0])
             return
-        shared = {context: shared_length(context._tokens, request.answer.prompt) for context in self._idle}
+        shared = {context: shared_length(context._sequence.tokens, request.answer.prompt) for context in self._idle}
         best = max(shared, key=shared.__getitem__, default=None)
         if best and shared[best] >= min(_WORTH_TAKING, (len(best) + 1) // 2):
             self._idle.remove(best)

@@ -1,11 +1,12 @@
 """The quantizer of every integer format, derived from where the format keeps its bits. Each lane is one row."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from qcandle.backends.cpu.products.tiles import interleave_block, tile_sources
 from qcandle.kernels import target
+from qcandle.kernels.arguments import Array, Blocks, Indices, Vector
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import any_lane, clip, fma, from_half, minimum, rounded, sqrt, to_half
@@ -161,7 +162,9 @@ def _copy_lane(tile: View, lane: Vec, out: View) -> None:
 
 
 @kernel
-def encode(tile: Vec, /, groups: Any, importance: Any, out: Any, flags: Any, *, format: Quantized) -> None:
+def encode(
+    tile: Vec, /, groups: Blocks, importance: Vector | None, out: Blocks, flags: Indices, *, format: Quantized
+) -> None:
     """groups: (rows, groups in a row) of F32 blocks; importance: (columns,) or None; out: (rows, blocks in a row)."""
     lanes = target.current().tile_rows
     parts = format.columns // GROUP
@@ -181,14 +184,19 @@ def encode(tile: Vec, /, groups: Any, importance: Any, out: Any, flags: Any, *, 
             encoder.round_plainly()
         else:
             encoder.weigh()
-            encoder.search_groups(format) if isinstance(format, KQuant) else encoder.search()
+            if isinstance(format, KQuant):
+                encoder.search_groups(format)
+            else:
+                encoder.search()
         packed = encoder.pack()
         for lane in loop(minimum(lanes, out.shape[0] - tile * lanes)):
             _copy_lane(packed, lane, out[tile * lanes + lane, block])
 
 
 @kernel
-def encode_floats(unit: Vec, /, values: Any, out: Any, flags: Any, *, format: Floats) -> None:
+def encode_floats(
+    unit: Vec, /, values: Vector, out: Annotated[Any, Array(np.number, 1)], flags: Indices, *, format: Floats
+) -> None:
     """Both arrays are flat, and whole groups long."""
     for start in loop(unit * FLOAT_RUN, minimum((unit + 1) * FLOAT_RUN, values.shape[0]), GROUP):
         x = values[span(start, GROUP)]

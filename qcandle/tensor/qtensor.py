@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import groups_in, prepare
-from qcandle.backends.cpu.products.matmul import project
+from qcandle.backends.cpu.products.activations import Forms, new_activations, prepare
+from qcandle.backends.cpu.products.matmul import Affine, Runs, Target, project
 from qcandle.backends.cpu.products.matrix import Matrix, expand_rows
 from qcandle.cores import thread_count
 from qcandle.errors import BadIndexError, FormatError, InputError
-from qcandle.integers import shortfall
+from qcandle.integers import round_up, shortfall
 from qcandle.quant.format import GROUP, Format, GgmlDType
 from qcandle.quant.formats import BY_NAME, named
 from qcandle.quant.formats.plain import Plain
@@ -129,7 +129,7 @@ class QTensor:
             return self._plain().astype(np.float32)
         matrix = self._matrix()
         plan = Plan(thread_count(threads))
-        out = np.empty((matrix.rows, groups_in(matrix.columns) * GROUP), np.float32)
+        out = np.empty((matrix.rows, round_up(matrix.columns, GROUP)), np.float32)
         if out.size:
             expand_rows(plan, matrix, None, out)
             plan.run()
@@ -148,7 +148,9 @@ class QTensor:
         if matrix.columns % GROUP:
             tokens = np.pad(tokens, [(0, 0), (0, shortfall(matrix.columns, GROUP))])
         out = np.empty((len(tokens), matrix.bands * GROUP), np.float32)
-        project(plan, "matmul", prepare(plan, tokens), (matrix, out), exact=exact)
+        activations = new_activations(len(tokens), matrix.columns, Forms.read_by(matrix.format, exact))
+        prepare(plan, tokens, activations)
+        project(plan, "matmul", activations, Runs.even(len(tokens)), [Target(Affine(matrix), out)], exact)
         plan.run()
         return np.ascontiguousarray(out[:, : matrix.rows]).reshape(*values.shape[:-1], matrix.rows)
 

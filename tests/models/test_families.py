@@ -10,7 +10,7 @@ import pytest
 from support import references, tiny
 
 import qcandle
-import qcandle.model
+import qcandle.runtime.loading
 from qcandle.models.families import FAMILIES, read_config
 from qcandle.runtime.context import Feed, step
 
@@ -78,7 +78,7 @@ def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     ablations = dict(_ablations(read_config(tiny.contents(name)[0])))
     assert ablations
     for setting, config in ablations.items():
-        monkeypatch.setattr(qcandle.model, "read_config", lambda _: config)
+        monkeypatch.setattr(qcandle.runtime.loading, "read_config", lambda _: config)
         assert divergence(name, qcandle.load(path_of(name))) > 3 * LIMIT, setting
 
 

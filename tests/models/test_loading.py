@@ -49,14 +49,14 @@ def test_missing_keys_take_the_formats_defaults(tmp_path):
 
 
 def test_tied_embeddings_are_held_once(path):
-    decoder = qcandle.load(path, tensors={"output.weight": None})._runner.decoder
-    assert decoder.output.blocks is decoder.embeddings.token_embd.blocks
+    matrices = qcandle.load(path, tensors={"output.weight": None})._runner.program._weights.matrices.values()
+    assert [matrix.rows for matrix in matrices].count(tiny.VOCABULARY) == 1
 
 
 def test_the_cache_grows_with_use(path):
     context = qcandle.load(path, metadata={"llama.context_length": 160_000}).context()
     context.feed(IDS)
-    assert (context.max_length, len(context._cache._segments)) == (160_000, 2)
+    assert (context.max_length, len(context._sequence.cache._segments)) == (160_000, 2)
 
 
 def test_results_are_the_callers(model):

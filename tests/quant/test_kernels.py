@@ -6,8 +6,8 @@ from support import references
 
 import qcandle
 from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import prepare
-from qcandle.backends.cpu.products.matmul import project
+from qcandle.backends.cpu.products.activations import Forms, new_activations, prepare
+from qcandle.backends.cpu.products.matmul import Affine, Runs, Target, project
 from qcandle.backends.cpu.products.matrix import expand_rows
 from qcandle.kernels.memory import Arena
 from qcandle.quant.format import Format, Quantized
@@ -61,13 +61,11 @@ def test_products_agree_with_float64_and_with_each_other(name, each_target):
 def test_interleaved_weights_give_the_same_bits(name):
     w, _ = tensor(name, 45, 512)
     x = np.random.default_rng(2).standard_normal((1, 512), np.float32)
-    matrix, plan, out, rows = (
-        w._matrix().interleaved(Arena(), 2),
-        Plan(2),
-        np.empty((1, 64), "f4"),
-        np.empty((2, 512), "f4"),
-    )
-    project(plan, "", prepare(plan, x), (matrix, out))
+    matrix, plan = w._matrix().interleaved(Arena(), 2), Plan(2)
+    out, rows = np.empty((1, 64), "f4"), np.empty((2, 512), "f4")
+    activations = new_activations(1, 512, Forms.read_by(w.dtype))
+    prepare(plan, x, activations)
+    project(plan, "", activations, Runs.even(1), [Target(Affine(matrix), out)])
     expand_rows(plan, matrix, np.array([44, 3]), rows)
     plan.run()
     np.testing.assert_array_equal(out[:, :45], w.matmul_t(x))

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from qcandle.backends.cpu.plan import Plan
 from qcandle.kernels import target
+from qcandle.kernels.arguments import Array
 from qcandle.kernels.control import Variable, loop
 from qcandle.kernels.kernel import Task, kernel
 from qcandle.kernels.memory import span, zeros
@@ -23,6 +24,9 @@ _UNIT_BYTES = 1 << 18
 _DOT_ROUNDS = 20_000
 _DOT_UNITS = 32
 _DOT_WORDS = 8
+
+
+_Words = Annotated[Any, Array(np.int32, 2)]
 
 
 def describe() -> str:
@@ -37,7 +41,7 @@ def describe() -> str:
 
 
 @kernel
-def _read(unit: Vec, /, memory: Any, out: Any, *, ahead: int) -> None:
+def _read(unit: Vec, /, memory: _Words, out: _Words, *, ahead: int) -> None:
     seen = Variable(constant(0, np.int32, 32))
     for start in loop(0, memory.shape[1], 32):
         if ahead:
@@ -47,7 +51,7 @@ def _read(unit: Vec, /, memory: Any, out: Any, *, ahead: int) -> None:
 
 
 @kernel
-def _multiply(unit: Vec, /, operands: Any, out: Any, *, tokens: int) -> None:
+def _multiply(unit: Vec, /, operands: _Words, out: _Words, *, tokens: int) -> None:
     """Nothing but four-bit dot products, on operands in the first level of cache."""
     rows = target.current().tile_rows
     sums = [Variable(constant(0, np.int32, rows)) for _ in range(tokens)]

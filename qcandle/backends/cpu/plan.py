@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from qcandle.backends.cpu.pool import JOB, TASK, shared_pool
 from qcandle.kernels.kernel import Task
@@ -75,9 +75,9 @@ class Plan:
             self._kept[key] = make()
         return self._kept[key]
 
-    def scratch(self, name: Hashable, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
-        """A buffer, zero at first, that every layer asking by the same name shares."""
-        return self.once((name, shape), lambda: zeros(dtype, *shape))
+    def scratch(self, name: Hashable, dtype: np.dtype[Any], *shape: int) -> NDArray[Any]:
+        """A buffer, zero at first, for the jobs of one operation. All that ask by the same name share it."""
+        return self.once((name, dtype, shape), lambda: zeros(dtype, *shape))
 
     @cached_property
     def _address(self) -> int:

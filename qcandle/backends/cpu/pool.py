@@ -11,10 +11,11 @@ streams through memory; then it helps at the other seats. Three rules keep that 
 import ctypes
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from qcandle.kernels.arguments import Array, Integer
 from qcandle.kernels.control import Variable, call_address, loop, pause, repeat_while, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.memory import Int, View, view_at, zeros
@@ -32,12 +33,12 @@ _YIELDS = 1_000
 
 
 class _Shared(NamedTuple):
-    seats: Any  # seat 0 is the poster's
-    unfinished: Any
-    taken: Any
-    acquire_lock: Any  # addresses of C functions
-    release_lock: Any
-    yield_cpu: Any
+    seats: Annotated[Any, Array(_SEAT, 1)]  # seat 0 is the poster's
+    unfinished: Annotated[Any, Array(_COUNTER, 1)]
+    taken: Annotated[Any, Array(_COUNTER, 1)]
+    acquire_lock: Integer  # addresses of C functions
+    release_lock: Integer
+    yield_cpu: Integer
 
 
 def _run_unit(tasks: Vec, unit: Vec) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qcandle.backends.cpu.layers.rope import RopeConfig
+from qcandle.graph.rope import RopeConfig
 from qcandle.models.config import Config, LayerConfig
 from qcandle.models.keys import Keys
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qcandle.backends.cpu.layers.recurrent import DeltaShape
+from qcandle.graph.operations import DeltaShape
 from qcandle.models.config import Config, LayerConfig, Mixer
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
 

@@ -1,29 +1,40 @@
-"""Projections into scratch and onto the residual stream."""
+"""Matrix products."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from qcandle.backends.cpu.layers.norm import Norm, add_normalized
-from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import Activations, float_rows
-from qcandle.backends.cpu.products.matmul import project
-from qcandle.backends.cpu.products.matrix import Matrix
+from qcandle.backends.cpu.fused import Activated, Product, Projection
+from qcandle.backends.cpu.products.matmul import Affine, Epilogue, Runs, Target, activate, project
+from qcandle.backends.cpu.step import Step
+from qcandle.graph.values import Value
 
 
-def linear(
-    plan: Plan, name: str, x: Activations, *matrices: Matrix, cap: float | None = None
-) -> list[NDArray[np.float32]]:
-    """`x @ matrix.T` for each, in one job, softly capped if there is a `cap`."""
-    outs = [float_rows(plan, (name, index), x.tokens, matrix.rows) for index, matrix in enumerate(matrices)]
-    project(plan, name, x, *zip(matrices, outs, strict=True), cap=cap)
-    return outs
+def _affine(step: Step, projection: Projection, reduced: Value | None) -> Affine:
+    weights = step.weights
+    gain, bias = weights.vectors[projection.gain], weights.vectors[projection.bias]
+    return Affine(
+        weights.matrices[projection.weight], Epilogue(gain, bias, step[reduced], weights.updates[projection.update])
+    )
 
 
-def add_linear(
-    plan: Plan, name: str, residual: NDArray[np.float32], x: Activations, matrix: Matrix, norm: Norm | None = None
-) -> None:
-    """residual += norm(x @ matrix.T)"""
-    if norm is None:
-        project(plan, name, x, (matrix, residual), accumulate=True)
-    else:
-        add_normalized(plan, residual, linear(plan, name, x, matrix)[0], norm)
+def _runs(step: Step, value: Product | Activated) -> Runs:
+    if value.routes is not None:
+        return step[value.routes].runs
+    tokens = step.rows_of(value)
+    return step.plan.once((Runs, tokens), lambda: Runs.even(tokens))
+
+
+def _job_name(projection: Projection) -> str:
+    """Such as "attn_q", for "blk.3.attn_q.weight"."""
+    *_, matrix, part = f".{projection.weight.name}".split(".")
+    return matrix if part == "weight" else "adapters"
+
+
+def products(step: Step, *values: Product) -> None:
+    """They have one input."""
+    name = ", ".join(dict.fromkeys(_job_name(value.projection) for value in values))
+    targets = [Target(_affine(step, v.projection, v.reduced), step[v], v.cap, step[v.addend]) for v in values]
+    project(step.plan, name, step[values[0].x], _runs(step, values[0]), targets)
+
+
+def activated(step: Step, value: Activated) -> None:
+    first = _affine(step, value.first, value.first_reduced)
+    second = value.second and _affine(step, value.second, value.second_reduced)
+    activate(step.plan, step[value.x], _runs(step, value), value.function, first, second, step[value])

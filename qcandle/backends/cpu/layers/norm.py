@@ -1,74 +1,71 @@
-"""RMS and layer normalization, fused with what follows them."""
+"""RMS and layer normalization of whole rows, fused with what follows them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import Activations, activations, put_group, token_units, unit_tokens
+from qcandle.backends.cpu.fused import AddedNorm
+from qcandle.backends.cpu.products.activations import Activations, put_group, token_units, unit_tokens, without_padding
+from qcandle.backends.cpu.step import Step
+from qcandle.graph.operations import Norm
+from qcandle.kernels.arguments import Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import fma, sqrt, total
-from qcandle.kernels.memory import span
-from qcandle.kernels.vector import Vec, constant, where
+from qcandle.kernels.memory import View, span
+from qcandle.kernels.vector import Vec, constant
 from qcandle.quant.format import GROUP
 
 
-class Norm(NamedTuple):
-    weight: Any  # padded with zeros to whole groups, as `bias` is
-    bias: Any  # or None
-    width: Any
-    epsilon: Any
-    centered: Any  # True for layer normalization, or None
+class _Settings(NamedTuple):
+    weight: Vector
+    bias: Vector | None
+    width: Integer
+    epsilon: Real
 
 
-def normalized_head(head: Vec, norm: Norm | None) -> Vec:
-    """Inside a kernel: RMS normalization of a vector that fits in registers."""
-    if norm is None:
-        return head
-    scale = 1.0 / sqrt(total(head * head) / float(head.lanes) + norm.epsilon)
-    return head * scale * norm.weight[span(0, head.lanes)]
-
-
-def _mean(width: Vec, add: Callable[[Vec, Vec], Vec]) -> Vec:
+def _mean(row: View, width: Vec) -> Vec:
     sums = Variable(constant(0, np.float32, GROUP))
     for column in loop(0, width, GROUP):
-        sums.value = add(column, sums.value)
+        sums.value += row[span(column, GROUP)]
+    return total(sums.value) / width.astype(np.float32)
+
+
+def _deviations(row: View, column: Vec, width: Vec, mean: Vec | None) -> Vec:
+    values = row[span(column, GROUP)]
+    return values if mean is None else without_padding(values - mean, column, width)
+
+
+def _variance(row: View, width: Vec, mean: Vec | None) -> Vec:
+    sums = Variable(constant(0, np.float32, GROUP))
+    for column in loop(0, width, GROUP):
+        deviations = _deviations(row, column, width, mean)
+        sums.value = fma(deviations, deviations, sums.value)
     return total(sums.value) / width.astype(np.float32)
 
 
 @kernel
-def _normalize(unit: Vec, /, x: Any, norm: Norm, out: Any) -> None:
-    """`out` is `Activations`, or float rows to add to."""
+def _normalize(
+    unit: Vec, /, x: Rows, norm: _Settings, addend: Rows | None, out: Activations | Rows, *, centered: bool
+) -> None:
+    """`out` is rows if there is an `addend`."""
     for token in loop(*unit_tokens(unit, x.shape[0])):
-        mean = None
-        if norm.centered is not None:
-            mean = _mean(norm.width, lambda column, sums: sums + x[token, span(column, GROUP)])
-
-        def deviations(column: Vec) -> Any:
-            values = x[token, span(column, GROUP)]
-            lane = constant(np.arange(GROUP), np.int32)
-            return values if mean is None else where(lane < (norm.width - column).astype(np.int32), values - mean, 0.0)
-
-        variance = _mean(norm.width, lambda column, sums: fma(deviations(column), deviations(column), sums))
-        scale = 1.0 / sqrt(variance + norm.epsilon)
+        mean = _mean(x[token], norm.width) if centered else None
+        scale = 1.0 / sqrt(_variance(x[token], norm.width, mean) + norm.epsilon)
         for column in loop(0, norm.width, GROUP):
             columns = span(column, GROUP)
-            values = deviations(column) * scale * norm.weight[columns]
-            values = values if norm.bias is None else values + norm.bias[columns]
-            if isinstance(out, Activations):
+            values = _deviations(x[token], column, norm.width, mean) * scale * norm.weight[columns]
+            if norm.bias is not None:
+                values += norm.bias[columns]
+            if addend is None:
                 put_group(out, column // GROUP, token, values)
             else:
-                out[token, columns] += values
+                out[token, columns] = addend[token, columns] + values  # type: ignore[index]
 
 
-def normalize(plan: Plan, x: NDArray[np.float32], norm: Norm) -> Activations:
-    out = activations(plan, "normalized", len(x), norm.width)
-    plan.add("norm", (_normalize(x, norm, out), token_units(len(x))))
-    return out
-
-
-def add_normalized(plan: Plan, residual: NDArray[np.float32], x: NDArray[np.float32], norm: Norm) -> None:
-    plan.add("norm", (_normalize(x, norm, residual), token_units(len(x))))
+def normalize(step: Step, value: Norm | AddedNorm) -> None:
+    vectors = step.weights.vectors
+    settings = _Settings(vectors[value.weight], vectors[value.bias], value.width, value.epsilon)
+    addend = step[value.addend] if isinstance(value, AddedNorm) else None
+    task = _normalize(step[value.x], settings, addend, step[value], centered=value.centered)
+    step.plan.add("norm", (task, token_units(step.rows_of(value))))

@@ -3,83 +3,91 @@
 Both run token by token, so their results do not depend on how a text is cut into steps.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from qcandle.backends.cpu.batch import Batch
-from qcandle.backends.cpu.layers.norm import Norm, normalized_head
-from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import float_rows, token_units, unit_tokens
+from qcandle.backends.cpu.cache import Place, cached_state
+from qcandle.backends.cpu.fused import Convolution, Delta
+from qcandle.backends.cpu.step import Step, of_text
+from qcandle.graph.operations import DeltaShape
+from qcandle.integers import ceil_div
 from qcandle.kernels import target
+from qcandle.kernels.arguments import Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import exp, fma, minimum, sigmoid, silu, softplus, sqrt, total
-from qcandle.kernels.memory import span, view_at
+from qcandle.kernels.maths import FUNCTIONS, exp, fma, minimum, sigmoid, softplus, sqrt, total
+from qcandle.kernels.memory import View, span
 from qcandle.kernels.vector import Vec, constant
 from qcandle.quant.format import GROUP
 
-Rows = NDArray[np.float32]
 
-
-class Convolution(NamedTuple):
-    taps: Any  # (length, whole groups of channels), oldest first
-    state: Any  # where its last inputs are among the cache's floats
-
-
-class DeltaShape(NamedTuple):
-    key_heads: int
-    value_heads: int
-    size: int
-
-    @property
-    def channels(self) -> int:
-        """Queries, keys and values, in that order."""
-        return (2 * self.key_heads + self.value_heads) * self.size
-
-
-class DeltaRule(NamedTuple):
-    rate_bias: Any  # (value heads,)
-    log_decay: Any
-    norm: Norm
-    state: Any  # where its (value heads, size, size) are among the cache's floats
+class _Signals(NamedTuple):
+    x: Rows
+    before: Rows | None
+    after: Rows | None
+    out: Rows
 
 
 @kernel
 def _convolve(
-    unit: Vec, /, x: Any, before: Any, after: Any, place: Any, by: Convolution, groups: Vec, *, length: int
+    unit: Vec,
+    /,
+    signals: _Signals,
+    taps: Rows,
+    place: Place,
+    slot: Integer,
+    groups: Integer,
+    *,
+    length: int,
+    function: str | None,
 ) -> None:
-    """In place: after * conv(before * x), or without those two, silu(conv(x))."""
-    memory = view_at(place.state[0] + 4 * by.state, np.float32, (1, length - 1, GROUP))
+    """A unit is that many `groups` of columns, for all tokens."""
+    x, before, after, out = signals
+    memory = cached_state(place, slot, length - 1, GROUP)
     for group in loop(unit * groups, minimum((unit + 1) * groups, x.shape[1] // GROUP)):
         columns = span(group * GROUP, GROUP)
         earlier = [Variable(memory[group, age, :]) for age in range(length - 1)]
         for token in loop(x.shape[0]):
-            inputs = [
-                *(kept.value for kept in earlier),
-                x[token, columns] if before is None else x[token, columns] * before[token, columns],
-            ]
-            sum_ = constant(0, np.float32)
+            newest = x[token, columns] if before is None else x[token, columns] * before[token, columns]
+            inputs = [*(kept.value for kept in earlier), newest]
+            result = constant(0, np.float32)
             for tap, value in enumerate(inputs):
-                sum_ = fma(value, by.taps[tap, columns], sum_)
-            x[token, columns] = silu(sum_) if after is None else sum_ * after[token, columns]
+                result = fma(value, taps[tap, columns], result)
+            if function:
+                result = FUNCTIONS[function](result)
+            out[token, columns] = result if after is None else result * after[token, columns]
             for kept, value in zip(earlier, inputs[1:], strict=True):
                 kept.value = value
         for age, kept in enumerate(earlier):
             memory[group, age, :] = kept.value
 
 
-def convolve(
-    plan: Plan, batch: Batch, by: Convolution, x: Rows, before: Rows | None = None, after: Rows | None = None
-) -> None:
+def convolve(step: Step, value: Convolution) -> None:
+    taps = step.weights.taps[value.taps]
+    slot = step.offsets[value.slot]
     tasks = []
-    for index, (rows, tokens) in enumerate(zip(batch.rows, batch.shape.counts, strict=True)):
-        groups = max(2, 32 // tokens)
-        parts = (None if part is None else part[rows] for part in (x, before, after))
-        task = _convolve(*parts, batch.places[index : index + 1], by, groups, length=len(by.taps))
-        tasks.append((task, -(-x.shape[1] // (groups * GROUP))))
-    plan.add("convolution", *tasks)
+    for text in step.inputs.texts:
+        groups = max(2, 32 // text.tokens)
+        signals = _Signals(*(of_text(step[part], text) for part in (value.x, value.before, value.after, value)))
+        task = _convolve(signals, taps, text.place, slot, groups, length=len(taps), function=value.function)
+        tasks.append((task, ceil_div(value.width, groups * GROUP)))
+    step.plan.add("convolution", *tasks)
+
+
+class _Tokens(NamedTuple):
+    queries: Rows
+    keys: Rows
+    values: Rows
+    betas: Rows
+    rates: Rows
+
+
+class _Rule(NamedTuple):
+    rate_bias: Vector
+    log_decay: Vector
+    epsilon: Real
+    slot: Integer
 
 
 def _piece(size: int) -> int:
@@ -88,50 +96,42 @@ def _piece(size: int) -> int:
     return next(lanes for lanes in range(min(most, size), 0, -1) if size % lanes == 0)
 
 
+def _inverse_length(x: View, size: int, epsilon: Vec) -> Vec:
+    return 1.0 / sqrt(total(x[span(0, size)] * x[span(0, size)]) + epsilon)
+
+
 @kernel
-def _delta(
-    unit: Vec, /, qkv: Any, betas: Any, rates: Any, place: Any, rule: DeltaRule, out: Any, *, shape: DeltaShape
-) -> None:
+def _delta(unit: Vec, /, tokens: _Tokens, place: Place, rule: _Rule, out: Rows, *, shape: DeltaShape) -> None:
     """S = decay * S + k (beta * (v - decay * k S)); out = q S. Columns of S are independent, so a unit has a few."""
     size = shape.size
-    lanes = _piece(shape.size)
+    lanes = _piece(size)
     head = unit // (size // lanes)
-    column = unit * lanes
-    state = view_at(place.state[0] + 4 * rule.state, np.float32, (1, size, lanes))[unit]
-    for token in loop(qkv.shape[0]):
-        q = qkv[token].skip(head % shape.key_heads * size)
-        k = q.skip(shape.key_heads * size)
-        v = qkv[token, span(2 * shape.key_heads * size + column, lanes)]
-        q_scale, k_scale = (1.0 / sqrt(total(x[span(0, size)] * x[span(0, size)]) + rule.norm.epsilon) for x in (q, k))
-        decay = exp(softplus(rates[token, head] + rule.rate_bias[head]) * rule.log_decay[head])
-        recalled, read = (Variable(constant(0, np.float32, lanes)) for _ in range(2))
+    columns = span(unit * lanes, lanes)
+    state = cached_state(place, rule.slot, size, lanes)[unit]
+    for token in loop(out.shape[0]):
+        q, k = (x[token].skip(head % shape.key_heads * size) for x in (tokens.queries, tokens.keys))
+        q_scale, k_scale = (_inverse_length(x, size, rule.epsilon) for x in (q, k))
+        decay = exp(softplus(tokens.rates[token, head] + rule.rate_bias[head]) * rule.log_decay[head])
+        recalled = Variable(constant(0, np.float32, lanes))
         for i in loop(size):
             recalled.value = fma(state[i, :], k[i], recalled.value)
-        change = (v - recalled.value * (decay * k_scale)) * (sigmoid(betas[token, head]) * k_scale)
+        error = tokens.values[token, columns] - recalled.value * (decay * k_scale)
+        change = error * (sigmoid(tokens.betas[token, head]) * k_scale)
+        read = Variable(constant(0, np.float32, lanes))
         for i in loop(size):
             state[i, :] = row = fma(change, k[i], state[i, :] * decay)
             read.value = fma(row, q[i], read.value)
-        out[token, span(column, lanes)] = read.value * (q_scale * size**-0.5)
+        out[token, columns] = read.value * (q_scale * size**-0.5)
 
 
-@kernel
-def _gated_norm(unit: Vec, /, x: Any, gate: Any, norm: Norm, *, shape: DeltaShape) -> None:
-    for token in loop(*unit_tokens(unit, x.shape[0])):
-        for head in loop(shape.value_heads):
-            columns = span(head * shape.size, shape.size)
-            x[token, columns] = normalized_head(x[token, columns], norm) * silu(gate[token, columns])
-
-
-def delta_rule(
-    plan: Plan, batch: Batch, shape: DeltaShape, rule: DeltaRule, qkv: Rows, gate: Rows, betas: Rows, rates: Rows
-) -> Rows:
-    out = float_rows(plan, "recalled", batch.tokens, shape.value_heads * shape.size)
+def delta_rule(step: Step, value: Delta) -> None:
+    vectors = step.weights.vectors
+    rule = _Rule(vectors[value.rate_bias], vectors[value.log_decay], value.epsilon, step.offsets[value.slot])
+    parts = zip((value.queries, value.keys, value.values), value.starts, strict=True)
+    inputs = [*(step[part][:, start:] for part, start in parts), step[value.betas], step[value.rates]]
     tasks = []
-    for index, rows in enumerate(batch.rows):
-        task = _delta(
-            qkv[rows], betas[rows], rates[rows], batch.places[index : index + 1], rule, out[rows], shape=shape
-        )
-        tasks.append((task, shape.value_heads * shape.size // _piece(shape.size)))
-    plan.add("delta rule", *tasks, cost=16 * out.size * shape.size)
-    plan.add("norm", (_gated_norm(out, gate, rule.norm, shape=shape), token_units(batch.tokens)))
-    return out
+    for text in step.inputs.texts:
+        tokens = _Tokens(*(part[text.rows] for part in inputs))
+        task = _delta(tokens, text.place, rule, step[value][text.rows], shape=value.shape)
+        tasks.append((task, value.width // _piece(value.shape.size)))
+    step.plan.add("delta rule", *tasks, cost=16 * step[value].size * value.shape.size)

@@ -1,58 +1,128 @@
-"""Float rows, one for each token: looking them up, scaling them, choosing among them."""
+"""Operations that look rows up, copy them, or work on each element alone."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qcandle.backends.cpu.forms import Prepared, Unpacked
 from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import Activations, activations, float_rows, put_group
-from qcandle.backends.cpu.products.matrix import Matrix, expand_rows
+from qcandle.backends.cpu.products.activations import (
+    Activations,
+    FloatGroups,
+    prepare,
+    token_units,
+    unit_tokens,
+    without_padding,
+)
+from qcandle.backends.cpu.products.matrix import expand_rows
+from qcandle.backends.cpu.step import Step
+from qcandle.graph.operations import Apply, Columns, Embed, SoftCap
+from qcandle.graph.values import Add, Multiply, Scale
+from qcandle.graph.wanted import Wanted
+from qcandle.integers import ceil_div
+from qcandle.kernels import maths
+from qcandle.kernels.arguments import Array, Indices, Integer, Real, Rows
 from qcandle.kernels.control import loop
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import fma
 from qcandle.kernels.memory import span
 from qcandle.kernels.vector import Vec
 from qcandle.quant.format import GROUP
-from qcandle.quant.formats.floats import F32
+
+_Words = Annotated[Any, Array(np.int32, 3)]  # (groups, tokens, whole cache lines)
+_LINE_WORDS = 16
+_LINES_IN_UNIT = 1024
+_OF_TWO = {"add": Vec.__add__, "multiply": Vec.__mul__, "soft cap": maths.soft_cap}
 
 
-def look_up(plan: Plan, name: str, table: Matrix, indices: NDArray[np.int64]) -> NDArray[np.float32]:
-    x = float_rows(plan, name, len(indices), table.columns)
-    expand_rows(plan, table, indices, x)
-    return x
-
-
-@kernel
-def _assign(token: Vec, /, out: Any, x: Any, scale: Vec, addend: Any) -> None:
-    for column in loop(0, x.shape[1], GROUP):
-        columns = span(column, GROUP)
-        out[token, columns] = fma(x[token, columns], scale, 0.0 if addend is None else addend[token, columns])
-
-
-def assign(
-    plan: Plan, out: NDArray[np.float32], x: NDArray[np.float32], scale: float = 1.0, addend: Any = None
-) -> None:
-    """out = x * scale + addend"""
-    plan.add("scale and add", (_assign(out, x, scale, addend), len(x)))
+def embed(step: Step, value: Embed) -> None:
+    indices = step.inputs.ids if value.by == "ids" else step.inputs.positions
+    expand_rows(step.plan, step.weights.matrices[value.table], indices, step[value])
 
 
 @kernel
-def _take(index: Vec, /, x: Any, mixed: Activations, rows: Any, x_out: Any, mixed_out: Activations) -> None:
-    row = rows[index]
-    for column in loop(0, x.shape[1], GROUP):
-        x_out[index, span(column, GROUP)] = x[row, span(column, GROUP)]
-    for group in loop(mixed.floats.shape[0]):
-        put_group(mixed_out, group, index, mixed.floats[group, row, span(0, GROUP)])
+def _elementwise(unit: Vec, /, x: Rows, y: Rows | Real | None, width: Integer, out: Rows, *, function: str) -> None:
+    for token in loop(*unit_tokens(unit, x.shape[0])):
+        for column in loop(0, width, GROUP):
+            columns = span(column, GROUP)
+            if y is None:
+                values = maths.FUNCTIONS[function](x[token, columns])
+            else:
+                values = _OF_TWO[function](x[token, columns], y if isinstance(y, Vec) else y[token, columns])
+            out[token, columns] = without_padding(values, column, width)
 
 
-def take(
-    plan: Plan, rows: list[int], x: NDArray[np.float32], mixed: Activations
-) -> tuple[NDArray[np.float32], Activations]:
-    """Those rows of both."""
-    if len(rows) == len(x):
-        return x, mixed
-    x_out = float_rows(plan, "kept residual", len(rows), x.shape[1])
-    mixed_out = activations(plan, "kept", len(rows), len(mixed.form_for(F32())) * GROUP)
-    plan.add("take rows", (_take(x, mixed, np.array(rows, np.int64), x_out, mixed_out), len(rows)))
-    return x_out, mixed_out
+def elementwise(step: Step, value: Add | Multiply | Scale | SoftCap | Apply) -> None:
+    match value:
+        case Add():
+            function, operand = "add", step[value.y]
+        case Multiply():
+            function, operand = "multiply", step[value.y]
+        case Scale():
+            function, operand = "multiply", value.factor
+        case SoftCap():
+            function, operand = "soft cap", value.cap
+        case Apply():
+            function, operand = value.function, None
+    task = _elementwise(step[value.x], operand, value.width, step[value], function=function)
+    step.plan.add(function, (task, token_units(step.rows_of(value))))
+
+
+@kernel
+def _columns(unit: Vec, /, x: Rows, out: Rows) -> None:
+    for token in loop(*unit_tokens(unit, x.shape[0])):
+        for column in loop(x.shape[1]):
+            out[token, column] = x[token, column]
+
+
+def columns(step: Step, value: Columns) -> None:
+    task = _columns(step[value.x][:, value.start : value.stop], step[value])
+    step.plan.add("columns", (task, token_units(step.rows_of(value))))
+
+
+def prepared(step: Step, value: Prepared) -> None:
+    prepare(step.plan, step[value.x], step[value])
+
+
+@kernel
+def _unpack(unit: Vec, /, x: FloatGroups, width: Integer, out: Rows) -> None:
+    for token in loop(*unit_tokens(unit, out.shape[0])):
+        for group in loop(x.shape[0]):
+            values = x[group, token, span(0, GROUP)]
+            out[token, span(group * GROUP, GROUP)] = without_padding(values, group * GROUP, width)
+
+
+def unpacked(step: Step, value: Unpacked) -> None:
+    task = _unpack(step[value.x].floats, value.width, step[value])
+    step.plan.add("unpack activations", (task, token_units(step.rows_of(value))))
+
+
+@kernel
+def _gather(unit: Vec, /, x: _Words, sources: Indices, out: _Words, groups_in_unit: Integer) -> None:
+    for group in loop(unit * groups_in_unit, maths.minimum((unit + 1) * groups_in_unit, x.shape[0])):
+        for row in loop(sources.shape[0]):
+            for word in loop(0, x.shape[2], _LINE_WORDS):
+                out[group, row, span(word, _LINE_WORDS)] = x[group, sources[row], span(word, _LINE_WORDS)]
+
+
+def _as_words(form: Any) -> NDArray[np.int32]:
+    return (form[..., None] if form.ndim == 2 else form).view(np.int32)
+
+
+def gather(plan: Plan, name: str, x: Activations, sources: NDArray[np.int64], out: Activations) -> None:
+    """out[row] = x[sources[row]], in each form that `out` has."""
+    groups = max(1, _LINES_IN_UNIT // len(sources))
+    pairs = [(_as_words(source), _as_words(form)) for source, form in zip(x, out, strict=True) if form is not None]
+    plan.add(name, *((_gather(source, sources, form, groups), ceil_div(x.groups, groups)) for source, form in pairs))
+
+
+def _in_groups(buffer: Activations | NDArray[np.float32]) -> Activations:
+    """Rows too can be seen as (groups, tokens, 32)."""
+    if isinstance(buffer, Activations):
+        return buffer
+    return Activations(None, buffer.reshape(len(buffer), -1, GROUP).swapaxes(0, 1))
+
+
+def wanted(step: Step, value: Wanted) -> None:
+    sources = np.array(step.inputs.wanted_rows, np.int64)
+    gather(step.plan, "take rows", _in_groups(step[value.x]), sources, _in_groups(step[value]))

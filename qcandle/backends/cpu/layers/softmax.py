@@ -5,6 +5,7 @@ zeros. So a query's result does not depend on which other queries are computed b
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Query(NamedTuple):
     partial: View
 
 
+@cache
 def partial_dtype(size: int) -> np.dtype[np.void]:
     """An unfinished softmax: the sums of exp(score - peak) * value, and of exp(score - peak)."""
     return np.dtype([("values", "f4", size), ("peak", "f4"), ("total", "f4"), ("padding", "f4", 14)])

@@ -1,167 +1,170 @@
 """Products as jobs: how they are cut into units, and what becomes of their totals while those are still in cache."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.backends.cpu.plan import Plan
-from qcandle.backends.cpu.products.activations import Activations, activations, float_rows, put_group
+from qcandle.backends.cpu.products.activations import Activations, Forms, put_group, without_padding
 from qcandle.backends.cpu.products.matrix import Matrix
 from qcandle.backends.cpu.products.product import BAND, Tiling, product
+from qcandle.integers import ceil_div, round_up
 from qcandle.kernels import maths
+from qcandle.kernels.arguments import Array, Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop, when
-from qcandle.kernels.kernel import Task, kernel
-from qcandle.kernels.memory import local, span
-from qcandle.kernels.vector import Vec, constant, where
-from qcandle.quant.formats.floats import F32
+from qcandle.kernels.kernel import Subroutine, Task, kernel
+from qcandle.kernels.memory import View, local, span
+from qcandle.kernels.vector import Vec
 
 # A run is some neighbouring tokens, and the expert that they go to. A unit of work is one band for one run.
 RUN = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 LONGEST_RUN = 264  # so that its activations stay in the second level of cache
-_WHOLE_TILES = 12  # a multiple of every register tile's tokens
-_ACTIVATIONS = {"silu": maths.silu, "gelu": maths.gelu}
+WHOLE_TILES = 12  # a multiple of every register tile's tokens
+
+RunTable = Annotated[Any, Array(RUN, 1)]
 
 
 class Runs(NamedTuple):
     table: NDArray[np.void]
     longest: int
 
-
-def _even_runs(plan: Plan, tokens: int) -> Runs:
-    length = -(-tokens // (-(-tokens // LONGEST_RUN) * _WHOLE_TILES)) * _WHOLE_TILES
-    runs = [(0, first, min(length, tokens - first)) for first in range(0, tokens, length)]
-    return plan.once((Runs, tokens), lambda: Runs(np.array(runs, RUN), tokens))
-
-
-class _Linear(NamedTuple):
-    multiply: Any  # a call through a pointer, so that epilogues and formats are compiled apart, not in pairs
-    multiply_one: Any  # for an expert that gets a single token, or None
-    rows: Any
-    bias: Any
-    reduced: Any  # (tokens, rank): the activations times a low-rank update's `a`, or None
-    b: Any
+    @classmethod
+    def even(cls, tokens: int) -> "Runs":
+        length = round_up(ceil_div(tokens, ceil_div(tokens, LONGEST_RUN)), WHOLE_TILES)
+        runs = [(0, first, min(length, tokens - first)) for first in range(0, tokens, length)]
+        return cls(np.array(runs, RUN), longest=tokens)
 
 
-def _linears(plan: Plan, x: Activations, matrices: list[Matrix], runs: Runs, exact: bool = False) -> list[_Linear]:
-    def multiply(matrix: Matrix, tokens: int) -> Task:
-        assert len(x.rounded) * BAND == matrix.blocks.shape[1] * matrix.format.columns
-        form = x.form_for(F32() if exact else matrix.format)
-        tiling = Tiling.best(matrix.format, tokens, exact)
-        return product(matrix.blocks, form, format=matrix.format, tiling=tiling)
+class Epilogue(NamedTuple):
+    """What is done to each total, in this order. Any part may be None."""
 
-    updates = {index: matrix.update for index, matrix in enumerate(matrices) if matrix.update}
-    reduced = {index: float_rows(plan, ("reduced", index), x.tokens, u.a.rows) for index, u in updates.items()}
-    if updates:
-        project(plan, "adapters", x, *((updates[index].a, out) for index, out in reduced.items()))
-    return [
-        _Linear(
-            multiply(matrix, runs.longest),
-            multiply(matrix, 1) if matrix.experts > 1 and runs.longest > 1 else None,
-            matrix.rows,
-            matrix.bias,
-            reduced.get(index),
-            matrix.update and matrix.update.b,
-        )
-        for index, matrix in enumerate(matrices)
-    ]
+    gain: Vector | None = None  # a factor for each expert
+    bias: Vector | None = None
+    reduced: Rows | None = None  # (tokens, rank): the activations times a low-rank update's `a`
+    update: Annotated[Any, Array(np.float32, 3)] | None = None  # (bands, rank, BAND): its `b`
 
 
-def _locate(unit: Vec, linear: _Linear, runs: Any) -> tuple[Vec, Any]:
-    """(band, run)"""
-    bands = (linear.rows + BAND - 1) // BAND
-    return unit % bands, runs[unit // bands]
+class Affine(NamedTuple):
+    matrix: Matrix
+    epilogue: Epilogue = Epilogue()
 
 
-def _totals(linear: _Linear, band: Vec, run: Any) -> Callable[[Vec], Vec]:
-    """Multiply into scratch, and return how to read the band of one of the run's tokens."""
-    totals = local(np.float32, LONGEST_RUN + _WHOLE_TILES, BAND)
-    first = run.first[()]
-    count = run.count[()]
-    stacked = run.expert[()] * ((linear.rows + BAND - 1) // BAND) + band
-    for rank in loop(linear.b.shape[1]) if linear.b is not None else ():
-        linear.b[band, rank].prefetch(size=4 * BAND)
-    if linear.multiply_one:
-        with when(count.equals(1)):
-            linear.multiply_one(stacked, first, count, totals.address)
-    with when(count > (1 if linear.multiply_one else 0)):
-        linear.multiply(stacked, first, count, totals.address)
+class Target(NamedTuple):
+    """out = cap * tanh(affine(x) / cap) + addend. Both arrays are (tokens, whole bands), and may be the same."""
 
-    def read(token: Vec) -> Vec:
-        values = Variable(totals[token - first, :])
-        if linear.bias is not None:
-            values.value += linear.bias[span(band * BAND, BAND)]
-        if linear.b is not None:
-            for rank in loop(linear.b.shape[1]):
-                values.value = maths.fma(linear.b[band, rank, span(0, BAND)], linear.reduced[token, rank], values.value)
+    affine: Affine
+    out: NDArray[np.float32]
+    cap: float | None = None
+    addend: NDArray[np.float32] | None = None
+
+
+class _Bound(NamedTuple):
+    """An `Affine` and its activations, for a kernel. It calls the product through a pointer, so that formats and
+    epilogues are compiled apart, not in pairs."""
+
+    multiply: Subroutine
+    multiply_one: Subroutine | None  # for an expert that gets a single token
+    rows: Integer
+    epilogue: Epilogue
+
+
+def _bind(affine: Affine, x: Activations, runs: Runs, exact: bool = False) -> _Bound:
+    matrix = affine.matrix
+    assert x.groups * BAND == matrix.blocks.shape[1] * matrix.format.columns
+    form = x.form(Forms.read_by(matrix.format, exact))
+
+    def multiply(tokens: int) -> Task:
+        return product(matrix.blocks, form, format=matrix.format, tiling=Tiling.best(matrix.format, tokens, exact))
+
+    has_single_tokens = matrix.experts > 1 and runs.longest > 1
+    return _Bound(multiply(runs.longest), multiply(1) if has_single_tokens else None, matrix.rows, affine.epilogue)
+
+
+class _Totals:
+    """Inside a kernel: one unit of a product. Making it multiplies, into scratch."""
+
+    def __init__(self, unit: Vec, bound: _Bound, runs: View) -> None:
+        bands = ceil_div(bound.rows, BAND)
+        run = runs[unit // bands]
+        self.band = unit % bands
+        self.first, self.end = run.first[()], run.first[()] + run.count[()]
+        self._expert = run.expert[()]
+        self._epilogue = bound.epilogue
+        self._scratch = local(np.float32, LONGEST_RUN + WHOLE_TILES, BAND)
+
+        if (update := bound.epilogue.update) is not None:
+            for rank in loop(update.shape[1]):
+                update[self.band, rank].prefetch(size=4 * BAND)
+        count = run.count[()]
+        arguments = self._expert * bands + self.band, self.first, count, self._scratch.address
+        if bound.multiply_one:
+            with when(count.equals(1)):
+                bound.multiply_one(*arguments)
+        with when(count > (1 if bound.multiply_one else 0)):
+            bound.multiply(*arguments)
+
+    def finished(self, token: Vec) -> Vec:
+        """The band of one of the run's tokens, after the epilogue."""
+        gain, bias, reduced, update = self._epilogue
+        values = Variable(self._scratch[token - self.first, :])
+        if gain is not None:
+            values.value *= gain[self._expert]
+        if bias is not None:
+            values.value += bias[span(self.band * BAND, BAND)]
+        if update is not None and reduced is not None:
+            for rank in loop(update.shape[1]):
+                values.value = maths.fma(update[self.band, rank, span(0, BAND)], reduced[token, rank], values.value)
         return values.value
-
-    return read
-
-
-def _tokens(run: Any) -> Any:
-    return loop(run.first[()], run.first[()] + run.count[()])
 
 
 @kernel
-def _store(unit: Vec, /, linear: _Linear, runs: Any, cap: Vec | None, out: Any, *, accumulate: bool) -> None:
-    band, run = _locate(unit, linear, runs)
-    totals = _totals(linear, band, run)
-    columns = span(band * BAND, BAND)
-    is_real = constant(np.arange(BAND), np.int32) < (linear.rows - band * BAND).astype(np.int32)
-    for token in _tokens(run):
-        values = where(is_real, totals(token) if cap is None else maths.soft_cap(totals(token), cap), 0.0)
-        out[token, columns] = values + out[token, columns] if accumulate else values
+def _store(unit: Vec, /, bound: _Bound, runs: RunTable, cap: Real | None, addend: Rows | None, out: Rows) -> None:
+    totals = _Totals(unit, bound, runs)
+    columns = span(totals.band * BAND, BAND)
+    for token in loop(totals.first, totals.end):
+        values = totals.finished(token)
+        if cap is not None:
+            values = maths.soft_cap(values, cap)
+        values = without_padding(values, totals.band * BAND, bound.rows)
+        out[token, columns] = values if addend is None else values + addend[token, columns]
 
 
 @kernel
 def _activate(
-    unit: Vec, /, first: _Linear, second: _Linear | None, runs: Any, out: Activations, *, function: str
+    unit: Vec, /, first: _Bound, second: _Bound | None, runs: RunTable, out: Activations, *, function: str
 ) -> None:
-    band, run = _locate(unit, first, runs)
-    inputs = _totals(first, band, run)
-    factors = second and _totals(second, band, run)
-    for token in _tokens(run):
-        values = _ACTIVATIONS[function](inputs(token))
-        put_group(out, band, token, values * factors(token) if factors else values)
+    inputs = _Totals(unit, first, runs)
+    factors = None if second is None else _Totals(unit, second, runs)
+    for token in loop(inputs.first, inputs.end):
+        values = maths.FUNCTIONS[function](inputs.finished(token))
+        if factors is not None:
+            values *= factors.finished(token)
+        put_group(out, inputs.band, token, values)
 
 
-def _cost(x: Activations, matrices: list[Matrix]) -> dict[str, int]:
+def _cost(tokens: int, matrices: list[Matrix]) -> dict[str, int]:
     weights = sum(matrix.rows * matrix.columns for matrix in matrices)
-    read = sum(matrix.blocks.nbytes // matrix.experts * min(x.tokens, matrix.experts) for matrix in matrices)
-    return {"cost": x.tokens * weights, "weight_bytes": read}
+    read = sum(matrix.blocks.nbytes // matrix.experts * min(tokens, matrix.experts) for matrix in matrices)
+    return {"cost": tokens * weights, "weight_bytes": read}
 
 
-def project(
-    plan: Plan,
-    name: str,
-    x: Activations,
-    *targets: tuple[Matrix, NDArray[np.float32]],
-    accumulate: bool = False,
-    exact: bool = False,
-    cap: float | None = None,
-    runs: Runs | None = None,
-) -> None:
-    """For each (matrix, out), in one job: out = x @ matrix.T, or out += that. `out` is (tokens, whole bands)."""
-    matrices = [matrix for matrix, _ in targets]
-    runs = runs or _even_runs(plan, x.tokens)
+def project(plan: Plan, name: str, x: Activations, runs: Runs, targets: Sequence[Target], exact: bool = False) -> None:
+    """Products of one `x`, as one job."""
     tasks = []
-    for linear, (matrix, out) in zip(_linears(plan, x, matrices, runs, exact), targets, strict=True):
-        assert out.shape == (x.tokens, matrix.bands * BAND)
-        tasks.append((_store(linear, runs.table, cap, out, accumulate=accumulate), len(runs.table) * matrix.bands))
-    plan.add(name, *tasks, **_cost(x, matrices))
+    for affine, out, cap, addend in targets:
+        assert out.shape == (x.tokens, affine.matrix.bands * BAND)
+        task = _store(_bind(affine, x, runs, exact), runs.table, cap, addend, out)
+        tasks.append((task, len(runs.table) * affine.matrix.bands))
+    plan.add(name, *tasks, **_cost(x.tokens, [target.affine.matrix for target in targets]))
 
 
 def activate(
-    plan: Plan, x: Activations, function: str, gate: Matrix | None, up: Matrix, runs: Runs | None = None
-) -> Activations:
-    """function(x @ gate.T) * (x @ up.T), or function(x @ up.T) without a gate, ready for the next product."""
-    matrices = [gate, up] if gate else [up]
-    runs = runs or _even_runs(plan, x.tokens)
-    assert matrices[0].rows == up.rows
-    first, second, *_ = *_linears(plan, x, matrices, runs), None
-    out = activations(plan, "activated", x.tokens, up.rows)
-    task = _activate(first, second, runs.table, out, function=function)
-    plan.add("gate and up", (task, len(runs.table) * up.bands), **_cost(x, matrices))
-    return out
+    plan: Plan, x: Activations, runs: Runs, function: str, first: Affine, second: Affine | None, out: Activations
+) -> None:
+    """out = function(first(x)) * second(x), ready for the next product."""
+    matrices = [affine.matrix for affine in (first, second) if affine]
+    assert all(matrix.bands == out.groups for matrix in matrices)
+    task = _activate(_bind(first, x, runs), second and _bind(second, x, runs), runs.table, out, function=function)
+    plan.add("gate and up", (task, len(runs.table) * out.groups), **_cost(x.tokens, matrices))

@@ -1,7 +1,6 @@
 """`Matrix`: weights in the form that kernels read."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,22 +10,16 @@ from qcandle.backends.cpu.products.product import BAND
 from qcandle.backends.cpu.products.tiles import interleave
 from qcandle.integers import ceil_div, shortfall
 from qcandle.kernels import target
+from qcandle.kernels.arguments import Blocks, Indices, Rows
 from qcandle.kernels.control import loop
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import minimum
 from qcandle.kernels.memory import Arena, span
 from qcandle.kernels.vector import Vec
 from qcandle.quant.block import Block, rows_in, tile_layout
-from qcandle.quant.format import GROUP, Format, Quantized
+from qcandle.quant.format import Format
 
 _ROWS_IN_UNIT = 16
-
-
-class LowRank(NamedTuple):
-    """An update `b @ a` that is kept apart: rounding would lose most of a small one that was merged."""
-
-    a: "Matrix"  # (rank, columns)
-    b: NDArray[np.float32]  # (bands, rank, BAND), scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +28,6 @@ class Matrix:
     rows: int
     columns: int
     blocks: NDArray[np.void]  # (rows, blocks in a row) as in the file, or (tiles, blocks in a row)
-    bias: NDArray[np.float32] | None = None  # (whole bands of rows,)
-    update: LowRank | None = None
     experts: int = 1  # matrices of `rows`, each padded to whole bands, that follow one another in `blocks`
 
     @classmethod
@@ -52,23 +43,21 @@ class Matrix:
 
     def interleaved(self, arena: Arena, threads: int) -> "Matrix":
         rows = target.current().tile_rows
-        tiles = arena.take(
-            tile_layout(self.format.block, rows), self.experts * self.bands * BAND // rows, self.blocks.shape[1]
-        )
+        count = self.experts * self.bands * BAND // rows
+        tiles = arena.take(tile_layout(self.format.block, rows), count, self.blocks.shape[1])
         run_once(interleave(self.blocks, tiles), len(tiles), threads, cost=self.blocks.nbytes)
         return replace(self, blocks=tiles)
 
 
 @kernel
-def _expand(unit: Vec, /, blocks: Any, rows: Any, out: Any, *, format: Format) -> None:
+def _expand(unit: Vec, /, blocks: Blocks, rows: Indices | None, out: Rows, *, format: Format) -> None:
     height = rows_in(blocks.dtype)
-    run = format.group if isinstance(format, Quantized) else GROUP
     for index in loop(unit * _ROWS_IN_UNIT, minimum((unit + 1) * _ROWS_IN_UNIT, out.shape[0])):
         row = index if rows is None else rows[index]
         for block in loop(blocks.shape[1]):
             b = Block(blocks[row // height, block], row % height)
-            for column in range(0, format.columns, run):
-                out[index, span(block * format.columns + column, run)] = format.weights(b, column + np.arange(run))
+            for column, weights in format.runs(b):
+                out[index, span(block * format.columns + column, weights.lanes)] = weights
 
 
 def expand_rows(plan: Plan, matrix: Matrix, rows: NDArray[np.int64] | None, out: NDArray[np.float32]) -> None:

@@ -1,0 +1,142 @@
+"""The operations that this device has one kernel for, where a model's graph has several."""
+
+from typing import NamedTuple
+
+from qcandle.graph.operations import (
+    Combine,
+    DeltaRule,
+    Function,
+    HeadNorm,
+    Heads,
+    MemorySlot,
+    Route,
+    Sharpening,
+    StateSlot,
+)
+from qcandle.graph.rope import Rope
+from qcandle.graph.values import Extent, Parameter, Value
+
+
+class Projection(NamedTuple):
+    """x @ weight.T * gain + bias + reduced @ update.T"""
+
+    weight: Parameter
+    bias: Parameter | None
+    gain: Parameter | None
+    update: Parameter | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[-2]
+
+
+class Product(Value):
+    """soft_cap(projection(x), cap) + addend. With `routes`, each row goes through its own expert."""
+
+    x: Value
+    projection: Projection
+    routes: Route | None = None
+    reduced: Value | None = None
+    cap: float | None = None
+    addend: Value | None = None
+
+    def _extent(self) -> Extent:
+        return self.x.extent._replace(width=self.projection.rows)
+
+    @property
+    def is_bare(self) -> bool:
+        return self.cap is None and self.addend is None
+
+
+class Activated(Value):
+    """function(first(x)) * second(x)"""
+
+    x: Value
+    routes: Route | None
+    function: Function
+    first: Projection
+    first_reduced: Value | None
+    second: Projection | None = None
+    second_reduced: Value | None = None
+
+    def _extent(self) -> Extent:
+        return self.x.extent._replace(width=self.first.rows)
+
+
+class AddedNorm(Value):
+    """Norm(x) + addend"""
+
+    x: Value
+    weight: Parameter
+    bias: Parameter | None
+    epsilon: float
+    centered: bool
+    addend: Value
+
+
+class GatedHeadNorm(HeadNorm):
+    """HeadNorm(x) * function(gate)"""
+
+    gate: Value
+    function: Function
+
+
+class Preparation(NamedTuple):
+    """What is done to each head of the queries or the keys, in this order."""
+
+    norm: Parameter | None = None
+    epsilon: float = 0.0
+    rope: Rope | None = None
+
+
+class Store(Value):
+    """`Remember`, of keys that are first prepared."""
+
+    keys: Value
+    values: Value
+    slot: MemorySlot
+    key_preparation: Preparation
+    needs_all_rows = True
+
+
+class Attention(Value):
+    """Attend(prepared queries) * sigmoid(gate), after a `Store` of its own, or else another's `memory`."""
+
+    queries: Value
+    query_preparation: Preparation
+    slot: MemorySlot
+    heads: Heads
+    scale: float
+    window: int | None
+    cap: float | None
+    sharpening: Sharpening
+    memory: Value | None = None
+    keys: Value | None = None
+    values: Value | None = None
+    key_preparation: Preparation = Preparation()
+    gate: Value | None = None
+    needs_all_rows = True
+
+
+class Convolution(Value):
+    """function(Convolve(x * before)) * after"""
+
+    x: Value
+    taps: Parameter
+    slot: StateSlot
+    before: Value | None = None
+    function: Function | None = None
+    after: Value | None = None
+    needs_all_rows = True
+
+
+class Delta(DeltaRule):
+    """`DeltaRule`, with its queries, keys and values taken from these columns on."""
+
+    starts: tuple[int, ...]
+
+
+class AddedCombine(Combine):
+    """Combine(x) + addend"""
+
+    addend: Value

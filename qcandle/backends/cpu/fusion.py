@@ -1,0 +1,159 @@
+"""The pass that fuses operations. A value is folded into its reader only if nothing else reads it.
+
+It changes no bit of any result, except that a low-rank update is summed onto its product's totals.
+"""
+
+from collections.abc import Sequence
+
+from qcandle.backends.cpu.fused import (
+    Activated,
+    AddedCombine,
+    AddedNorm,
+    Attention,
+    Convolution,
+    Delta,
+    GatedHeadNorm,
+    Preparation,
+    Product,
+    Projection,
+    Store,
+)
+from qcandle.graph.operations import (
+    Apply,
+    Attend,
+    Columns,
+    Combine,
+    Convolve,
+    DeltaRule,
+    ExpertLinear,
+    HeadNorm,
+    Linear,
+    Norm,
+    Remember,
+    Rotate,
+    SoftCap,
+)
+from qcandle.graph.values import Add, Multiply, Value, ordered, readers_of
+
+
+def fused(outputs: Sequence[Value]) -> list[Value]:
+    order = ordered(outputs)
+    readers = readers_of(order)
+    kept = set(outputs)
+    rules = _Rules()
+    new: dict[Value, Value] = {}
+    for value in order:
+        feeds_products = all(isinstance(reader, (Linear, ExpertLinear)) for reader in readers[value])
+        new[value] = rules.fuse(value.with_inputs(new.__getitem__), feeds_products)
+        if len(readers[value]) == 1 and value not in kept:
+            rules.foldable.add(new[value])
+    return [new[output] for output in outputs]
+
+
+class _Rules:
+    """Each rule sees a value whose inputs have been fused already."""
+
+    def __init__(self) -> None:
+        self.foldable: set[Value] = set()
+
+    def fuse(self, value: Value, feeds_products: bool) -> Value:
+        match value:
+            case Linear(x, weight, bias, gain):
+                return Product(x, Projection(weight, bias, gain))
+            case ExpertLinear(x, routes, weight, gain):
+                return Product(x, Projection(weight, None, gain), routes)
+            case Add(x, y):
+                return self._updated(x, y) or self._added(y, x) or self._added(x, y) or value
+            case Multiply(x, y):
+                return self._multiplied(x, y, feeds_products) or self._multiplied(y, x, feeds_products) or value
+            case Apply(Product() as product, function) if feeds_products and self._is_open(product):
+                return Activated(product.x, product.routes, function, product.projection, product.reduced)
+            case Apply(Convolution(function=None, after=None) as convolution, "silu") if convolution in self.foldable:
+                return convolution.changed(function="silu")
+            case SoftCap(Product() as product, cap) if self._is_open(product):
+                return product.changed(cap=cap)
+            case Remember(keys, values, slot):
+                keys, preparation = self._unprepared(keys, slot.size)
+                return Store(keys, values, slot, preparation)
+            case Attend():
+                return self._attention(value)
+            case Convolve(Multiply(x, before) as product, taps, slot) if product in self.foldable:
+                return Convolution(x, taps, slot, before)
+            case Convolve(x, taps, slot):
+                return Convolution(x, taps, slot)
+            case DeltaRule():
+                return self._delta(value)
+        return value
+
+    def _is_open(self, product: Product) -> bool:
+        """Whether more can be done to its totals."""
+        return product in self.foldable and product.is_bare
+
+    def _updated(self, base: Value, update: Value) -> Value | None:
+        """x @ w.T + x @ a.T @ b.T"""
+        match base, update:
+            case Product(x, projection, None, None), Product(Product() as reduced, Projection(b, None, None, None)):
+                if reduced.x is x and self._is_open(base) and self._is_open(update):
+                    return Product(x, projection._replace(update=b), reduced=reduced)
+        return None
+
+    def _added(self, value: Value, addend: Value) -> Value | None:
+        if value not in self.foldable:
+            return None
+        match value:
+            case Product(addend=None):
+                return value.changed(addend=addend)
+            case Norm(x, weight, bias, epsilon, centered):
+                return AddedNorm(x, weight, bias, epsilon, centered, addend)
+            case Combine(x, routes) if not isinstance(value, AddedCombine):
+                return AddedCombine(x, routes, addend)
+        return None
+
+    def _multiplied(self, value: Value, factor: Value, feeds_products: bool) -> Value | None:
+        if value not in self.foldable:
+            return None
+        if isinstance(value, Convolution) and value.after is None:
+            return value.changed(after=factor)
+        if factor not in self.foldable:
+            return None
+        match value, factor:
+            case Apply(Product(x, first, routes, reduced) as gate, function), Product() as up:
+                is_pair = up.x is x and up.routes is routes
+                if feeds_products and is_pair and self._is_open(gate) and self._is_open(up):
+                    return Activated(x, routes, function, first, reduced, up.projection, up.reduced)
+            case Attention(gate=None), Apply(x, "sigmoid"):
+                return value.changed(gate=x)
+            case HeadNorm(x, weight, epsilon), Apply(by, function) if not isinstance(value, GatedHeadNorm):
+                return GatedHeadNorm(x, weight, epsilon, by, function)
+        return None
+
+    def _unprepared(self, x: Value, size: int) -> tuple[Value, Preparation]:
+        """Queries or keys from before their norm and rotation, and what is then left to do."""
+        preparation = Preparation()
+        if isinstance(x, Rotate) and x.head_size == size and x in self.foldable:
+            preparation = preparation._replace(rope=x.rope)
+            x = x.x
+        if type(x) is HeadNorm and x.weight.shape == (size,) and x in self.foldable:
+            preparation = preparation._replace(norm=x.weight, epsilon=x.epsilon)
+            x = x.x
+        return x, preparation
+
+    def _attention(self, attend: Attend) -> Value:
+        store = attend.memory
+        assert isinstance(store, Store)
+        queries, preparation = self._unprepared(attend.queries, attend.heads.size)
+        settings = store.slot, attend.heads, attend.scale, attend.window, attend.cap, attend.sharpening
+        if store not in self.foldable:
+            return Attention(queries, preparation, *settings, memory=store)
+        return Attention(queries, preparation, *settings, None, store.keys, store.values, store.key_preparation)
+
+    def _delta(self, rule: DeltaRule) -> Value:
+        """Columns cost nothing to read where they are, however many readers they have."""
+        settings = rule.fields()
+        starts = []
+        for name in ("queries", "keys", "values"):
+            part = settings[name]
+            if isinstance(part, Columns):
+                settings[name] = part.x
+            starts.append(part.start if isinstance(part, Columns) else 0)
+        return Delta(**settings, starts=tuple(starts))

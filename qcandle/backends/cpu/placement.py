@@ -1,0 +1,78 @@
+"""A graph's parameters, laid out for the kernels that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.backends.cpu.fused import Activated, Convolution, Product
+from qcandle.backends.cpu.products.matrix import Matrix
+from qcandle.backends.cpu.products.product import BAND
+from qcandle.backends.interface import Settings
+from qcandle.backends.parameters import each_parameter
+from qcandle.graph.operations import Embed
+from qcandle.graph.values import Parameter, Value
+from qcandle.integers import shortfall
+from qcandle.kernels.memory import Arena
+
+if TYPE_CHECKING:
+    from qcandle.tensor.qtensor import QTensor
+
+
+class Placed:
+    def __init__(self, order: Sequence[Value], tensors: Mapping[str, QTensor], settings: Settings) -> None:
+        """`order` has every value of a fused graph."""
+        self.matrices: dict[Parameter, Matrix] = {}  # a table that is also multiplied is held once
+        self.vectors: dict[Parameter | None, Any] = {None: None}  # float32, padded with zeros to whole bands
+        self.updates: dict[Parameter | None, Any] = {None: None}  # (bands, rank, BAND)
+        self.taps: dict[Parameter, NDArray[np.float32]] = {}  # (length, whole bands of columns)
+        self._settings = settings
+        self._arena = Arena()
+
+        projections = [value.projection for value in order if isinstance(value, Product)]
+        projections += [p for value in order if isinstance(value, Activated) for p in (value.first, value.second) if p]
+        multiplied = {projection.weight for projection in projections}
+        updates = {projection.update for projection in projections}
+        tables = {value.table for value in order if isinstance(value, Embed)}
+        taps = {value.taps for value in order if isinstance(value, Convolution)}
+
+        every = (parameter for value in order for parameter in value.parameters())
+        for parameter, tensor in each_parameter(every, tensors, settings):
+            if parameter in multiplied:
+                self.matrices[parameter] = self._for_products(tensor)
+            elif parameter in tables:
+                self.matrices[parameter] = self._for_looking_up(tensor)
+            if parameter in updates:
+                by_band = _floats(tensor).reshape(-1, BAND, parameter.shape[1])
+                self.updates[parameter] = np.ascontiguousarray(by_band.swapaxes(1, 2))
+            if parameter in taps:
+                self.taps[parameter] = np.ascontiguousarray(_floats(tensor).T)
+            if len(parameter.shape) == 1:
+                self.vectors[parameter] = _padded(tensor, axis=0)
+
+    def _for_products(self, tensor: QTensor) -> Matrix:
+        *experts, rows, columns = tensor.shape
+        data = tensor.data
+        if experts:
+            data = _padded(data.reshape(*experts, rows, -1), axis=1).reshape(-1, data.shape[1])
+        matrix = replace(Matrix.over(data, tensor.dtype, columns), rows=rows, experts=experts[0] if experts else 1)
+        return matrix if self._settings.mmap else matrix.interleaved(self._arena, self._settings.threads)
+
+    def _for_looking_up(self, tensor: QTensor) -> Matrix:
+        data = tensor.data if self._settings.mmap else tensor.data.copy()
+        return Matrix.over(data, tensor.dtype, tensor.shape[1])
+
+
+def _floats(tensor: QTensor) -> NDArray[np.float32]:
+    return _padded(tensor.dequantize(threads=1), axis=0)
+
+
+def _padded(array: NDArray[Any], axis: int) -> NDArray[Any]:
+    """With zeros, to whole bands along one axis."""
+    missing = list(array.shape)
+    missing[axis] = shortfall(array.shape[axis], BAND)
+    return np.concatenate([array, np.zeros(missing, array.dtype)], axis) if missing[axis] else array

@@ -1,0 +1,89 @@
+"""A graph on the CPU: each shape of step is recorded once, and then replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.backends.cpu.cache import Cache, Layout
+from qcandle.backends.cpu.forms import with_conversions
+from qcandle.backends.cpu.fusion import fused
+from qcandle.backends.cpu.placement import Placed
+from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.schedule import Schedule
+from qcandle.backends.cpu.step import Inputs, Shape, Step
+from qcandle.backends.interface import Reading, Settings
+from qcandle.graph.values import Value, ordered
+from qcandle.graph.wanted import only_wanted_rows
+from qcandle.kernels import compiler
+
+if TYPE_CHECKING:
+    from qcandle.tensor.qtensor import QTensor
+
+_SMALL_STEP = 32  # tokens. Only one larger step is kept, since its buffers are large.
+_STEPS_KEPT = 16
+
+
+class _Recording(NamedTuple):
+    plan: Plan
+    inputs: Inputs
+    outputs: list[NDArray[np.float32]]
+
+
+class CpuProgram:
+    def __init__(
+        self, results: Mapping[str, Sequence[Value]], tensors: Mapping[str, QTensor], settings: Settings
+    ) -> None:
+        outputs = with_conversions(fused([value for values in results.values() for value in values]))
+        order = ordered(outputs)
+        rest = iter(outputs)
+        self._results = {name: list(islice(rest, len(values))) for name, values in results.items()}
+        self._settings = settings
+        self._weights = Placed(order, tensors, settings)
+        self._layout = Layout(value.slot for value in order if hasattr(value, "slot"))
+        self._schedules: dict[tuple[str, bool], Schedule] = {}
+        self._idle: dict[Shape, _Recording] = {}  # least recently used first. A thread takes one out to run it.
+
+    def new_cache(self) -> Cache:
+        return Cache(self._layout)
+
+    def run(self, readings: Sequence[Reading], result: str) -> list[NDArray[np.float32]]:
+        shape = Shape.of(readings, result)
+        recording = self._idle.pop(shape, None) or self._record(shape)
+        recording.inputs.fill(readings)
+        recording.plan.run()
+        outputs = [_copied(output) for output in recording.outputs]
+        self._idle[shape] = recording
+        return outputs
+
+    def prepare(self, readings: Sequence[Reading], result: str) -> None:
+        shape = Shape.of(readings, result)
+        if shape not in self._idle:
+            self._idle[shape] = self._record(shape)
+
+    def _schedule(self, shape: Shape) -> Schedule:
+        key = result, wants_all = shape.result, shape.outputs == shape.counts
+        if key not in self._schedules:
+            outputs = self._results[result]
+            self._schedules[key] = Schedule(outputs if wants_all else only_wanted_rows(outputs), self._weights)
+        return self._schedules[key]
+
+    def _record(self, shape: Shape) -> _Recording:
+        for age, old in enumerate(reversed(list(self._idle)), 1):
+            if age >= _STEPS_KEPT or min(sum(old.counts), sum(shape.counts)) > _SMALL_STEP:
+                self._idle.pop(old, None)
+        schedule = self._schedule(shape)
+        step = Step(shape, self._weights, self._layout, self._settings.threads)
+        with compiler.reporting(self._settings.progress):
+            schedule.record(step)
+        return _Recording(step.plan, step.inputs, [step[output][:, : output.width] for output in schedule.outputs])
+
+
+def _copied(output: NDArray[np.float32]) -> NDArray[np.float32]:
+    if output.size and output.flags.c_contiguous:  # NumPy would give up the GIL to copy it
+        return np.frombuffer(bytearray(output.data), np.float32).reshape(output.shape)
+    return output.copy()

@@ -1,0 +1,66 @@
+"""`Schedule`: a fused graph's stages and buffers. It holds for any number of tokens."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from qcandle.backends.cpu import layers
+from qcandle.backends.cpu.forms import needed_forms
+from qcandle.backends.cpu.fused import Activated, AddedCombine, AddedNorm, Convolution, Product, Store
+from qcandle.backends.cpu.layers.experts import new_routes
+from qcandle.backends.cpu.placement import Placed
+from qcandle.backends.cpu.products.activations import new_activations, new_rows
+from qcandle.backends.cpu.step import Step
+from qcandle.graph.buffers import in_stages, shared_buffers
+from qcandle.graph.operations import Apply, HeadNorm, Rotate, Route, SoftCap
+from qcandle.graph.values import Add, Multiply, Scale, Value, ordered
+
+_ADD_IN_PLACE = Product, AddedNorm, AddedCombine
+_WORK_IN_PLACE = Add, Multiply, Scale, Apply, SoftCap, HeadNorm, Rotate, Convolution
+
+
+def _overwritable(value: Value) -> Value | None:
+    if isinstance(value, _ADD_IN_PLACE):
+        return value.addend
+    return value.x if isinstance(value, _WORK_IN_PLACE) else None
+
+
+class Schedule:
+    def __init__(self, outputs: Sequence[Value], weights: Placed) -> None:
+        order = ordered(outputs)
+        self.outputs = outputs
+        self._forms = needed_forms(order, weights)
+        self._reduced = {value.reduced for value in order if isinstance(value, Product)}
+        self._reduced.update(
+            *((value.first_reduced, value.second_reduced) for value in order if isinstance(value, Activated))
+        )
+        self._stages = in_stages(outputs, self._companions)
+        self._owners = shared_buffers(self._stages, outputs, self._kind, _overwritable)
+
+    def _companions(self, value: Value) -> Hashable:
+        """The products of one input are one job. Those that the others' updates need are a job before it."""
+        if isinstance(value, Product) and value.addend is None:
+            if value in self._reduced and value.reduced is not None:  # an update's factor that has an update itself
+                return value
+            return value.x, value.routes, value in self._reduced
+        return value
+
+    def _kind(self, value: Value) -> Hashable:
+        if isinstance(value, Route):
+            return value.extent, value.used
+        return Store if isinstance(value, Store) else (value.extent, self._forms.get(value))
+
+    def _new_buffer(self, value: Value, rows: int) -> Any:
+        if value in self._forms:
+            return new_activations(rows, value.width, self._forms[value])
+        if isinstance(value, Route):
+            return new_routes(rows, value.width, value.used)
+        return None if isinstance(value, Store) else new_rows(rows, value.width)
+
+    def record(self, step: Step) -> None:
+        for stage in self._stages:
+            rows = step.rows_of(stage[0])
+            for value in stage:
+                owner = self._owners[value]
+                step.buffers[value] = self._new_buffer(value, rows) if owner is value else step[owner]
+            if rows:
+                layers.record(step, stage)

@@ -1,0 +1,106 @@
+"""One step: some tokens from each of several texts, laid end to end, and the plan that reads them."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcandle.backends.cpu.cache import PLACE, Layout, segments_in
+from qcandle.backends.cpu.placement import Placed
+from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.interface import Reading
+from qcandle.graph.operations import Sharpening
+from qcandle.graph.rope import Rope
+from qcandle.graph.values import Value
+
+_FEWEST_SEGMENTS = 16
+
+
+class Shape(NamedTuple):
+    """All that a plan depends on. Steps of one shape replay one plan."""
+
+    counts: tuple[int, ...]
+    outputs: tuple[int, ...]
+    result: str
+    segments: int  # no text has more
+
+    @classmethod
+    def of(cls, readings: Sequence[Reading], result: str) -> "Shape":
+        needed = max(segments_in(reading.start + len(reading.ids)) for reading in readings)
+        counts = tuple(len(reading.ids) for reading in readings)
+        outputs = tuple(reading.outputs for reading in readings)
+        power_of_two = 1 << (needed - 1).bit_length()
+        return cls(counts, outputs, result, max(_FEWEST_SEGMENTS, power_of_two))
+
+
+class Text(NamedTuple):
+    rows: slice
+    tokens: int
+    place: NDArray[np.void]
+
+
+class Inputs:
+    """The tables through which a recorded plan learns each step's tokens and positions."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.tokens = sum(shape.counts)
+        self.ids, self.positions = np.zeros((2, self.tokens), np.int64)
+        self._places = np.zeros(len(shape.counts), PLACE)
+        self.texts: list[Text] = []
+        self.wanted_rows: list[int] = []
+        for index, end in enumerate(accumulate(shape.counts)):
+            count = shape.counts[index]
+            self.texts.append(Text(slice(end - count, end), count, self._places[index : index + 1]))
+            self.wanted_rows += range(end - shape.outputs[index], end)
+        self._turns: dict[Rope, NDArray[np.complex64]] = {}
+        self._scales: dict[tuple[float, Sharpening], NDArray[np.float32]] = {}
+
+    def turns(self, rope: Rope) -> NDArray[np.float32]:
+        """(tokens, dimensions): each pair's cosine and sine."""
+        if rope not in self._turns:
+            self._turns[rope] = np.zeros((self.tokens, rope.config.dimensions // 2), np.complex64)
+        return self._turns[rope].view(np.float32)
+
+    def scales(self, scale: float, sharpening: Sharpening) -> NDArray[np.float32]:
+        """Of each token's queries."""
+        if (scale, sharpening) not in self._scales:
+            self._scales[scale, sharpening] = np.full(self.tokens, scale, np.float32)
+        return self._scales[scale, sharpening]
+
+    def fill(self, readings: Sequence[Reading]) -> None:
+        for (rows, tokens, place), (cache, start, ids, _, capacity) in zip(self.texts, readings, strict=True):
+            cache.reserve(start + tokens)
+            place[0] = start, *cache.addresses
+            self.ids[rows] = ids
+            self.positions[rows] = range(start, start + tokens)
+            for rope, turns in self._turns.items():
+                angles = self.positions[rows, None] * rope.frequencies(capacity)
+                turns[rows] = np.exp(1j * angles) * rope.config.magnitude
+        for (scale, sharpening), scales in self._scales.items():
+            if sharpening.growth:
+                scales[:] = scale * sharpening.factors(self.positions)
+
+
+class Step:
+    """What an operation needs to record its jobs. `step[value]` is a value's buffer, and None for None."""
+
+    def __init__(self, shape: Shape, weights: Placed, layout: Layout, threads: int) -> None:
+        self.shape = shape
+        self.weights = weights
+        self.offsets = layout.offsets
+        self.inputs = Inputs(shape)
+        self.plan = Plan(threads)
+        self.buffers: dict[Value | None, Any] = {None: None}
+
+    def __getitem__(self, value: Value | None) -> Any:
+        return self.buffers[value]
+
+    def rows_of(self, value: Value) -> int:
+        tokens = len(self.inputs.wanted_rows) if value.extent.wanted_only else self.inputs.tokens
+        return tokens * value.extent.rows_per_token
+
+
+def of_text(array: NDArray[Any] | None, text: Text) -> Any:
+    return None if array is None else array[text.rows]

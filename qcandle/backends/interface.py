@@ -1,0 +1,60 @@
+"""The seam between a model and the device that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+from numpy.typing import NDArray
+
+from qcandle.graph.values import Value
+from qcandle.progress import Progress
+
+if TYPE_CHECKING:
+    from qcandle.tensor.qtensor import QTensor
+
+
+class Cache(Protocol):
+    """What one text has left in a graph's slots. It does not know its own length.
+
+    Keys and values can be written again from any position. `state` holds all else, as of the last token read.
+    """
+
+    state: NDArray[Any]
+
+    def copy(self) -> Self: ...
+
+
+class Reading(NamedTuple):
+    """New tokens of one text."""
+
+    cache: Any
+    start: int  # the position of the first
+    ids: Sequence[int]
+    outputs: int  # results are wanted for so many of the last
+    capacity: int  # of its context
+
+
+class Settings(NamedTuple):
+    threads: int
+    mmap: bool  # use the tensors where they are, instead of a copy
+    progress: Progress
+
+
+class Program(Protocol):
+    """A graph with its weights in place. Threads may share one, each with caches of its own."""
+
+    def new_cache(self) -> Cache: ...
+
+    def run(self, readings: Sequence[Reading], result: str) -> list[NDArray[Any]]:
+        """Read the tokens into their caches. For each value of that result, give the wanted rows, text after text."""
+
+    def prepare(self, readings: Sequence[Reading], result: str) -> None:
+        """Do now whatever would make the first such step slow."""
+
+
+class Device(Protocol):
+    def __call__(
+        self, results: Mapping[str, Sequence[Value]], tensors: Mapping[str, QTensor], settings: Settings
+    ) -> Program:
+        """Each result must depend on every operation that has a slot. `tensors` are the parameters, by name."""
