@@ -5,7 +5,7 @@ from importlib import import_module
 from qcandle.backends.interface import Device
 from qcandle.errors import InputError
 
-DEVICES = {"cpu": "CpuProgram"}  # in `backends/NAME/program.py`
+DEVICES = {"cpu": "CpuProgram", "numba": "NumbaProgram"}  # in `backends/NAME/program.py`
 
 
 def device_named(name: str) -> Device:

@@ -32,6 +32,11 @@ def observing(observer: Callable[[float], None]) -> Iterator[None]:
         _observers.reset(token)
 
 
+def note_compilation(seconds: float) -> None:
+    for observer in _observers.get():
+        observer(seconds)
+
+
 def reporting(progress: Progress) -> AbstractContextManager[None]:
     compiled = count(1)
     return observing(lambda _: progress("compile", next(compiled), 0))
@@ -125,8 +130,7 @@ def load(name: str, identity: str | None, source: Callable[[str], str]) -> int:
             code = _compile(text.replace(f"void @{name}(", f"void @{symbol}("))
             disk.write(f"code/{symbol}", code)
             address = _link(symbol, code)
-            for observer in _observers.get():
-                observer(time.perf_counter() - start)
+            note_compilation(time.perf_counter() - start)
         if shortcut:
             disk.write(shortcut, symbol.encode())
         return address

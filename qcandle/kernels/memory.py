@@ -31,7 +31,7 @@ def _advance(pointer: str, offset: Int) -> str:
     return ir.value(f"getelementptr i8, ptr {pointer}, {broadcast(offset, np.int64, 1)}")
 
 
-def _strides(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+def _strides(dtype: np.dtype[Any], shape: tuple[Any, ...]) -> tuple[Int, ...]:
     return tuple(dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

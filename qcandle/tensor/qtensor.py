@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -17,6 +18,7 @@ from qcandle.backends.cpu.products.matrix import Matrix, expand_rows
 from qcandle.cores import thread_count
 from qcandle.errors import BadIndexError, FormatError, InputError
 from qcandle.integers import round_up, shortfall
+from qcandle.kernels import target
 from qcandle.quant.format import GROUP, Format, GgmlDType
 from qcandle.quant.formats import BY_NAME, named
 from qcandle.quant.formats.plain import Plain
@@ -34,6 +36,13 @@ def as_float32(array: ArrayLike, what: str) -> NDArray[np.float32]:
             return np.asarray(array).astype(np.float32, order="C", casting="same_kind", copy=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be an array of real numbers: {error}") from None
+
+
+@cache
+def _numba_type(format: type[Format], rank: int, chosen: target.Target) -> Any:
+    from qcandle.tensor.numba_type import type_of
+
+    return type_of(format, rank, chosen)
 
 
 class QTensor:
@@ -107,11 +116,19 @@ class QTensor:
     def _plain(self) -> NDArray[Any]:
         return self.data.view(self.dtype.block[0].base).reshape(self._shape)
 
-    def _matrix(self) -> Matrix:
-        data = self.data
+    def _format(self) -> Format:
         if not isinstance(self._dtype, Format):
             raise FormatError(f"{self._dtype} tensors can be read, but not computed with")
-        return Matrix.over(data, self._dtype, self._shape[-1])
+        return self._dtype
+
+    def _matrix(self) -> Matrix:
+        return Matrix.over(self.data, self._format(), self._shape[-1])
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba asks this of an argument that it does not know."""
+        format: type = type(self._format())
+        return _numba_type(format, len(self._shape), target.current())
 
     def _bytes(self) -> memoryview:
         """What a file holds."""

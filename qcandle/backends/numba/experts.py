@@ -1,0 +1,50 @@
+"""A mixture of experts: a layer has many small networks, and each token pays for only the few that suit it."""
+
+import numpy as np
+
+from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
+from qcandle.backends.numba.layers import softmax
+
+
+@njit
+def route(logits: Floats, used: int, scale: float) -> tuple[Integers, Floats]:
+    """Each token's best experts, and how much each one's answer counts. Both are (tokens, used)."""
+    experts = np.empty((len(logits), used), np.int64)
+    shares = np.empty((len(logits), used))
+    for token in range(len(logits)):
+        left = logits[token].copy()
+        best = np.empty(used)
+        for rank in range(used):
+            expert = left.argmax()
+            experts[token, rank] = expert
+            best[rank] = left[expert]
+            left[expert] = -np.inf
+        for rank, share in enumerate(softmax(best)):
+            shares[token, rank] = share * scale
+    return experts, shares
+
+
+@njit
+def expert_linear(x: Floats, experts: Integers, w: Weights) -> Floats:
+    """`x` has a row for each token and choice, which goes through the matrix of that choice's expert.
+
+    `w` is (experts, rows, columns), and `dot` counts its rows straight through.
+    """
+    rows = w.shape[1]
+    out = np.empty((len(x), rows))
+    for choice in range(len(x)):
+        for row in range(rows):
+            out[choice, row] = w.dot(experts[choice] * rows + row, x[choice])
+    return out
+
+
+@njit
+def combine(answers: Floats, shares: Floats) -> Floats:
+    """From a row for each token and choice, back to a row for each token."""
+    tokens, used = shares.shape
+    out = np.zeros((tokens, answers.shape[1]))
+    for token in range(tokens):
+        for rank in range(used):
+            for i in range(answers.shape[1]):
+                out[token, i] += shares[token, rank] * answers[token * used + rank, i]
+    return out

@@ -1,0 +1,75 @@
+"""The operations that treat each token alone. `w` is a `QTensor`: weights that stay in their quantized blocks."""
+
+import numpy as np
+
+from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
+
+
+@njit
+def embed(w: Weights, indices: Integers) -> Floats:
+    """A token enters the model as one row of a table."""
+    out = np.empty((len(indices), w.shape[1]))
+    for token in range(len(indices)):
+        w.dequantize_row(indices[token], out[token])
+    return out
+
+
+@njit
+def linear(x: Floats, w: Weights) -> Floats:
+    """x @ w.T, which is nearly all of a model's work.
+
+    `dot` is fused: it dequantizes a few weights at a time in registers, and multiplies them there. So the matrix is
+    read at its quantized size, and never exists as floats.
+    """
+    out = np.empty((len(x), w.shape[0]))
+    for row in range(w.shape[0]):
+        for token in range(len(x)):
+            out[token, row] = w.dot(row, x[token])
+    return out
+
+
+@njit
+def norm(x: Floats, weight: Floats, epsilon: float, centered: bool) -> Floats:
+    """Bring each row to a root mean square of 1, so that no layer depends on the size of its input."""
+    tokens, width = x.shape
+    out = np.empty_like(x)
+    for token in range(tokens):
+        mean = x[token].mean() if centered else 0.0
+        variance = 0.0
+        for i in range(width):
+            variance += (x[token, i] - mean) ** 2 / width
+        scale = 1 / np.sqrt(variance + epsilon)
+        for i in range(width):
+            out[token, i] = (x[token, i] - mean) * scale * weight[i]
+    return out
+
+
+@njit
+def sigmoid(x: Floats) -> Floats:
+    """From 0 to 1: a gate."""
+    return 1 / (1 + np.exp(-x))
+
+
+@njit
+def silu(x: Floats) -> Floats:
+    """Near 0 for negative x, and near x for positive. Without such a bend, all the layers would be one matrix."""
+    return x / (1 + np.exp(-x))
+
+
+@njit
+def gelu(x: Floats) -> Floats:
+    """The same shape as `silu`. This is the approximation by tanh, which the models were trained with."""
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x)))
+
+
+@njit
+def soft_cap(x: Floats, cap: float) -> Floats:
+    """Nearly x while that is small, and never beyond `cap`."""
+    return cap * np.tanh(x / cap)
+
+
+@njit
+def softmax(scores: Floats) -> Floats:
+    """A vector of scores as shares of 1. Taking off the largest changes nothing, and keeps `exp` from overflowing."""
+    odds = np.exp(scores - scores.max())
+    return odds / odds.sum()

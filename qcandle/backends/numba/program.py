@@ -1,0 +1,171 @@
+"""Running a graph in the plainest way: one text at a time, and one operation after the other."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qcandle.backends.interface import Reading, Settings
+from qcandle.backends.numba import attention, experts, layers, recurrent
+from qcandle.backends.numba.cache import Cache
+from qcandle.backends.numba.compiling import Floats
+from qcandle.backends.numba.threads import shared_linear
+from qcandle.backends.parameters import each_parameter
+from qcandle.graph.buffers import in_stages, last_reads
+from qcandle.graph.operations import (
+    Apply,
+    Attend,
+    Columns,
+    Combine,
+    Convolve,
+    DeltaRule,
+    Embed,
+    ExpertLinear,
+    HeadNorm,
+    Linear,
+    Norm,
+    Remember,
+    Rotate,
+    Route,
+    SoftCap,
+    Spread,
+)
+from qcandle.graph.values import Add, Multiply, Parameter, Scale, Value, ordered
+from qcandle.graph.wanted import Wanted, only_wanted_rows
+from qcandle.kernels import compiler
+
+if TYPE_CHECKING:
+    from qcandle.tensor.qtensor import QTensor
+
+_FUNCTIONS = {"silu": layers.silu, "gelu": layers.gelu, "sigmoid": layers.sigmoid}
+
+
+class NumbaProgram:
+    def __init__(
+        self, results: Mapping[str, Sequence[Value]], tensors: Mapping[str, QTensor], settings: Settings
+    ) -> None:
+        order = ordered([value for values in results.values() for value in values])
+        self._settings = settings
+        self._state_slots = [value.slot for value in order if isinstance(value, Convolve | DeltaRule)]
+        self._recipes = {name: _Recipe(only_wanted_rows(values)) for name, values in results.items()}
+
+        taps = {value.taps for value in order if isinstance(value, Convolve)}
+        self._weights: dict[Parameter, Any] = {}  # matrices stay quantized, and the rest become float64
+        for parameter, tensor in each_parameter((p for value in order for p in value.parameters()), tensors, settings):
+            if len(parameter.shape) == 1 or parameter in taps:
+                self._weights[parameter] = np.array(tensor, np.float64)
+            else:
+                self._weights[parameter] = tensor if settings.mmap else copy.deepcopy(tensor)
+
+    def new_cache(self) -> Cache:
+        return Cache(self._state_slots)
+
+    def run(self, readings: Sequence[Reading], result: str) -> list[Floats]:
+        with compiler.reporting(self._settings.progress), np.errstate(all="ignore"):
+            passes = (_Pass(self._weights, reading, self._settings.threads) for reading in readings)
+            texts = [text.run(self._recipes[result]) for text in passes]
+        return [np.concatenate(rows) for rows in zip(*texts, strict=True)]
+
+    def prepare(self, readings: Sequence[Reading], result: str) -> None:
+        """The kernels that read a prompt are those that generate."""
+
+
+class _Recipe:
+    """The values to compute, in order, each with those that can be forgotten after it."""
+
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        stages = in_stages(outputs)
+        self.outputs = outputs
+        self.steps = [(value, dying) for (value,), dying in zip(stages, last_reads(stages, outputs), strict=True)]
+
+
+def _heads(x: Floats, size: int) -> Floats:
+    """(tokens, heads * size) as (tokens, heads, size)"""
+    return x.reshape(len(x), x.shape[1] // size, size)
+
+
+class _Pass:
+    """One text's new tokens, on their way through the graph."""
+
+    def __init__(self, weights: Mapping[Parameter, Any], reading: Reading, threads: int) -> None:
+        self._weights = weights
+        self._reading = reading
+        self._threads = threads
+        self._positions = np.arange(reading.start, reading.start + len(reading.ids), dtype=np.int64)
+        self._known: dict[Value, Any] = {}
+
+    def run(self, recipe: _Recipe) -> list[Floats]:
+        for value, dying in recipe.steps:
+            self._known[value] = self._compute(value)
+            for old in dying:
+                del self._known[old]
+        return [self._known[output] for output in recipe.outputs]
+
+    def _compute(self, value: Value) -> Any:
+        at = self._known
+        weights = self._weights
+        text = self._reading
+        match value:
+            case Linear(x, weight, bias, gain):
+                y = shared_linear(at[x], weights[weight], self._threads)
+                y = y * weights[gain] if gain else y
+                return y + weights[bias] if bias else y
+            case Add(x, y):
+                return at[x] + at[y]
+            case Multiply(x, y):
+                return at[x] * at[y]
+            case Norm(x, weight, bias, epsilon, centered):
+                y = layers.norm(at[x], weights[weight], epsilon, centered)
+                return y + weights[bias] if bias else y
+            case Apply(x, function):
+                return _FUNCTIONS[function](at[x])
+
+            case Rotate(x, rope, size):
+                frequencies = rope.frequencies(text.capacity)
+                settings = rope.config.magnitude, rope.config.half_split
+                return attention.rotate(_heads(at[x], size), text.start, frequencies, *settings).reshape(at[x].shape)
+            case Remember(keys, values, slot):
+                return text.cache.remember(slot, text.start, _heads(at[keys], slot.size), _heads(at[values], slot.size))
+            case Attend(queries, memory, heads, scale, window, cap, sharpening):
+                scales = scale * sharpening.factors(self._positions)
+                k, v = at[memory]
+                mixed = attention.attend(_heads(at[queries], heads.size), k, v, scales, window or 0, cap or 0.0)
+                return mixed.reshape(at[queries].shape)
+            case HeadNorm(x, weight, epsilon):
+                each_head = at[x].reshape(-1, weight.shape[0])
+                return layers.norm(each_head, weights[weight], epsilon, False).reshape(at[x].shape)
+
+            case Route(logits, used, scale):
+                return experts.route(at[logits], used, scale)
+            case Spread(x, routes):
+                return np.repeat(at[x], routes.used, axis=0)
+            case ExpertLinear(x, routes, weight, gain):
+                chosen = at[routes][0].ravel()
+                y = experts.expert_linear(at[x], chosen, weights[weight])
+                return y * weights[gain][chosen, None] if gain else y
+            case Combine(x, routes):
+                return experts.combine(at[x], at[routes][1])
+
+            case Convolve(x, taps, slot):
+                return recurrent.convolve(at[x], weights[taps], text.cache.state_of(slot))
+            case DeltaRule(queries, keys, values, betas, rates, rate_bias, log_decay, shape, epsilon, slot):
+                q, k, v = (_heads(at[part], shape.size) for part in (queries, keys, values))
+                strengths = layers.sigmoid(at[betas])
+                decays = np.exp(weights[log_decay] * np.logaddexp(0, at[rates] + weights[rate_bias]))  # by softplus
+                recalled = recurrent.delta_rule(q, k, v, strengths, decays, epsilon, text.cache.state_of(slot))
+                return recalled.reshape(at[values].shape)
+
+            case Embed(table, by):
+                return layers.embed(weights[table], np.array(text.ids, np.int64) if by == "ids" else self._positions)
+            case Scale(x, factor):
+                return at[x] * factor
+            case SoftCap(x, cap):
+                return layers.soft_cap(at[x], cap)
+            case Columns(x, start, stop):
+                return at[x][:, start:stop].copy()
+            case Wanted(x):
+                return at[x][len(text.ids) - text.outputs :]
+        raise NotImplementedError(type(value).__name__)
