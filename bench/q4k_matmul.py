@@ -1,8 +1,10 @@
-"""A quantized matmul three ways, as TSV on standard output.
+"""A quantized matmul five ways, as TSV on standard output.
 
-material  dequantize to float32, then BLAS
-fused     QTensor.matmul_t, on the blocks as a file stores them
-resident  BLAS, on weights that were expanded beforehand
+material        dequantize to float32, then BLAS
+fused           QTensor.matmul_t, on the blocks as a file stores them
+resident        BLAS, on weights that were expanded beforehand
+numba-material  a Numba loop that expands the weights into a buffer, and then takes dot products
+numba-fused     a Numba loop over QTensor.dot, which dequantizes in registers
 
 Times are medians. The paths take turns, get the same threads, and are checked against each other first.
 """
@@ -20,13 +22,14 @@ TURN_SECONDS = 0.03
 SETTLE_SECONDS = 0.005  # after a turn, until that path's threads have stopped spinning
 
 
-def configure_blas(threads: int) -> None:
-    """BLAS reads these as NumPy is imported."""
+def configure_threads(threads: int) -> None:
+    """BLAS and Numba read these as they are imported."""
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they can hold it to an older kernel
         os.environ.pop(name, None)
     for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         os.environ[name] = str(threads)
     os.environ["OPENBLAS_THREAD_TIMEOUT"] = "22"  # its threads spin for 2**22 cycles, not into the next path's turn
+    os.environ["NUMBA_NUM_THREADS"] = str(threads)
 
 
 def turn(run: Callable[[], object]) -> list[int]:
@@ -42,16 +45,20 @@ def turn(run: Callable[[], object]) -> list[int]:
 
 
 def measure(type_name: str, rows: int, k_dim: int, tokens: int, threads: int) -> dict[str, float]:
+    import numba_paths
     import numpy as np
     from random_weights import random_tensor
 
     w = random_tensor(type_name, rows, k_dim)
     x = np.random.default_rng(0).standard_normal((tokens, k_dim), np.float32)
     expanded = w.dequantize(threads=threads)
+    buffer = np.empty_like(expanded)
     paths = {
         "material": lambda: x @ w.dequantize(threads=threads).T,
         "fused": lambda: w.matmul_t(x, threads=threads),
         "resident": lambda: x @ expanded.T,
+        "numba-material": lambda: numba_paths.material(w, x, buffer),
+        "numba-fused": lambda: numba_paths.fused(w, x),
     }
     truth = paths["resident"]()
     for name, run in paths.items():  # this also compiles
@@ -78,7 +85,7 @@ def main() -> None:
     if min(options.rows, *options.k_dim, *options.tokens) < 1:
         parser.error("the sizes must be positive")
     try:
-        configure_blas(threads := thread_count(options.threads))
+        configure_threads(threads := thread_count(options.threads))
         from qcandle.backends.cpu.machine import describe
 
         print(*COLUMNS, sep="\t")
