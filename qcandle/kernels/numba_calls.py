@@ -11,8 +11,11 @@ from qcandle.kernels import cache, target
 from qcandle.kernels.kernel import kernel
 
 
-def emit_call(context: Any, builder: Any, callee: kernel, integers: Sequence[Any], **constants: Hashable) -> None:
-    """For an intrinsic's code generator. The kernel's parameters must all be positional-only or constants."""
+def emit_call(context: Any, builder: Any, callee: kernel, arguments: Sequence[Any], **constants: Hashable) -> None:
+    """For an intrinsic's code generator. The kernel's parameters must all be positional-only or constants.
+
+    `arguments` are 64-bit integers and pointers.
+    """
     text = callee.source("traced", (), constants)
     symbol = f"qcandle_{cache.digest(f'{target.current()} {text}')}"
     features = ",".join(f"+{feature}" for feature in target.current().features)  # Numba may assume fewer
@@ -28,5 +31,6 @@ def emit_call(context: Any, builder: Any, callee: kernel, integers: Sequence[Any
     context.active_code_library.add_linking_library(library)
 
     word = ir.IntType(64)
+    integers = [value if value.type == word else builder.ptrtoint(value, word) for value in arguments]
     signature = ir.FunctionType(ir.VoidType(), [word] * (1 + len(integers)))
     builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), [word(0), *integers])

@@ -1,6 +1,6 @@
 """`QTensor` as a type of Numba's. This is imported when Numba first meets one, so nobody else pays for Numba."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -101,31 +101,65 @@ def _constant(context: Any, builder: Any, w: QTensorType, tensor: QTensor) -> An
     return fields._getvalue()
 
 
-def _traced(callee: kernel, w: QTensorType, **constants: Hashable) -> Any:
-    """For Numba's code to call with a tuple of the kernel's arguments. Arrays and pointers go as addresses."""
+def _emit(context: Any, builder: Any, w: QTensorType, callee: kernel, arguments: list[Any], **constants: Any) -> None:
+    with target.using(target.TARGETS[w.target_name]):
+        emit_call(context, builder, callee, arguments, format=w.format, **constants)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        integers = []
-        for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), strict=True):
-            if isinstance(kind, types.Array):
-                value = context.make_array(kind)(context, builder, value).data
-            is_integer = isinstance(kind, types.Integer)
-            integers.append(value if is_integer else builder.ptrtoint(value, cgutils.intp_t))
-        with target.using(target.TARGETS[w.target_name]):
-            emit_call(context, builder, callee, integers, format=w.format, **constants)
-        return context.get_dummy_value()
 
-    return intrinsic(lambda _, arguments: (types.none(arguments), generate))
+def _row_arguments(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """Check (w, row, array), and give the row's address, its length and the array's address.
+
+    This is emitted in place. Around a compiled helper, Numba would count references for every row.
+    """
+    w_type, row_type, array_type = signature.args
+    w = cgutils.create_struct_proxy(w_type)(context, builder, arguments[0])
+    data = context.make_array(_DATA)(context, builder, w.data)
+    rows, row_bytes = cgutils.unpack_tuple(builder, data.shape)
+    columns = cgutils.unpack_tuple(builder, w.shape)[-1]
+    row = context.cast(builder, arguments[1], row_type, types.intp)
+    array = context.make_array(array_type)(context, builder, arguments[2])
+    with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", row, rows)):
+        context.call_conv.return_user_exc(builder, BadIndexError, ("the QTensor has no such row",))
+    with cgutils.if_unlikely(builder, builder.icmp_signed("!=", array.nitems, columns)):
+        context.call_conv.return_user_exc(builder, InputError, ("the array is not as long as a row of the QTensor",))
+    return [builder.gep(data.data, [builder.mul(row, row_bytes)]), columns, array.data]
 
 
 @intrinsic
-def _on_the_stack(_: Any, like: Any) -> Any:
-    """A pointer to room for one element of an array's type."""
+def _dot_contiguous(_: Any, w: Any, row: Any, x: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = cgutils.alloca_once(builder, context.get_data_type(x.dtype))
+        given = [*_row_arguments(context, builder, signature, arguments), result]
+        _emit(context, builder, w, numba_kernels.dot, given, dtype=x.dtype.name)
+        return builder.load(result)
 
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_data_type(like.dtype))
+    return x.dtype(w, row, x), generate
 
-    return types.CPointer(like.dtype)(like), generate
+
+@intrinsic
+def _dequantize_contiguous(_: Any, w: Any, row: Any, out: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = _row_arguments(context, builder, signature, arguments)
+        _emit(context, builder, w, numba_kernels.dequantize_row, given, dtype=out.dtype.name)
+        return context.get_dummy_value()
+
+    return types.none(w, row, out), generate
+
+
+def _multiplier(w: QTensorType, tokens: int) -> Any:
+    """`numba_kernels.multiply`, tiled for that many tokens. Numba's code calls it with a tuple of its arguments."""
+    with target.using(target.TARGETS[w.target_name]):
+        tiling = Tiling.best(w.format, tokens, exact=False)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = [
+            context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+            for kind, value in zip(signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), strict=True)
+        ]
+        _emit(context, builder, w, numba_kernels.multiply, given, tiling=tiling)
+        return context.get_dummy_value()
+
+    return intrinsic(lambda _, arguments: (types.none(arguments), generate))
 
 
 def _check_floats(name: str, array: Any, rank: int | None) -> None:
@@ -139,47 +173,31 @@ def _check_row_type(row: Any) -> None:
         raise TypingError(f"row must be an integer, not {row}")
 
 
-@register_jitable(inline="always")
-def _row_address(w: Any, row: int, length: int) -> Any:
-    if not 0 <= row < w.data.shape[0]:
-        raise BadIndexError("the QTensor has no such row")
-    if length != w.shape[-1]:
-        raise InputError("the array is not as long as a row of the QTensor")
-    return np.intp(w.data.ctypes.data) + np.intp(row) * w.data.shape[1]
-
-
-@overload_method(QTensorType, "dot")
+@overload_method(QTensorType, "dot", inline="always", strict=False)
 def _dot(w: Any, row: Any, x: Any) -> Callable[..., Any]:
     _check_row_type(row)
     _check_floats("x", x, 1)
-    fused_dot = _traced(numba_kernels.dot, w, dtype=x.dtype.name)
-
-    def dot(w: Any, row: Any, x: Any) -> Any:
-        result = _on_the_stack(x)
-        fused_dot((_row_address(w, row, len(x)), len(x), np.ascontiguousarray(x), result))
-        return result[0]
-
-    return dot
+    if x.is_contig:
+        return lambda w, row, x: _dot_contiguous(w, row, x)
+    return lambda w, row, x: _dot_contiguous(w, row, np.ascontiguousarray(x))
 
 
-@overload_method(QTensorType, "dequantize_row")
+@register_jitable
+def _dequantize_strided(w: Any, row: int, out: Any) -> None:
+    values = np.empty(len(out), out.dtype)
+    _dequantize_contiguous(w, row, values)
+    for column in range(len(out)):
+        out[column] = values[column]
+
+
+@overload_method(QTensorType, "dequantize_row", inline="always", strict=False)
 def _dequantize_row(w: Any, row: Any, out: Any) -> Callable[..., Any]:
     _check_row_type(row)
     _check_floats("out", out, 1)
     if not out.mutable:
         raise TypingError("out is read-only")
-    expand = _traced(numba_kernels.dequantize_row, w, dtype=out.dtype.name)
-
-    def in_place(w: Any, row: Any, out: Any) -> None:
-        expand((_row_address(w, row, len(out)), len(out), out))
-
-    def through_a_copy(w: Any, row: Any, out: Any) -> None:
-        values = np.empty(len(out), out.dtype)
-        w.dequantize_row(row, values)
-        for column in range(len(out)):
-            out[column] = values[column]
-
-    return in_place if out.layout in "CF" else through_a_copy
+    dequantize = _dequantize_contiguous if out.is_contig else _dequantize_strided
+    return lambda w, row, out: dequantize(w, row, out)
 
 
 @register_jitable
@@ -199,9 +217,8 @@ def _matmul_t(w: Any, x: Any) -> Callable[..., Any]:
         raise TypingError(f"matmul_t needs a matrix, not {w}")
     block_bytes = w.format.block.itemsize
     block_columns = w.format.columns
-    with target.using(target.TARGETS[w.target_name]):  # a vector is one token, so it needs only the first of them
-        one, few, many = (Tiling.best(w.format, tokens if x.ndim > 1 else 1, False) for tokens in (1, 4, LONGEST_RUN))
-    for_one, for_few, for_many = (_traced(numba_kernels.multiply, w, tiling=tiling) for tiling in (one, few, many))
+    is_one_token = x.ndim == 1
+    for_one, for_few, for_many = (_multiplier(w, 1 if is_one_token else tokens) for tokens in (1, 4, LONGEST_RUN))
 
     def matmul_t(w: Any, x: Any) -> Any:
         rows, columns = w.shape
