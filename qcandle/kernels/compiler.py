@@ -52,10 +52,8 @@ def _llvm() -> Any:
 
 
 def _machine(chosen: target.Target) -> Any:
-    llvm = _llvm()
-    triple = llvm.get_process_triple() if chosen.family in ("", target.host_family()) else f"{chosen.family}-linux-gnu"
-    features = ",".join(f"+{feature}" for feature in chosen.features)
-    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=2, jit=True)
+    features = target.llvm_features(chosen)
+    return _llvm().Target.from_triple(target.triple(chosen)).create_target_machine(features=features, opt=2, jit=True)
 
 
 def _optimized(source: str, machine: Any) -> Any:
@@ -91,10 +89,10 @@ def _engine() -> Any:
 def _toolchain() -> str:
     """All that decides the machine code, besides the traced text and the target."""
     settings = Path(__file__).read_bytes()
-    return disk.digest(f"{_llvm().llvm_version_info} {_llvm().get_process_triple()} {settings!r}")
+    return disk.digest(f"{_llvm().llvm_version_info} {target.host_triple()} {settings!r}")
 
 
-def _compile(source: str) -> bytes:
+def object_code(source: str) -> bytes:
     machine = _machine(target.current())
     return bytes(machine.emit_object(_optimized(source, machine)))
 
@@ -127,7 +125,7 @@ def load(name: str, identity: str | None, source: Callable[[str], str]) -> int:
         text = source(name)
         symbol = f"{name}_{disk.digest(machine + text)}"
         if not (address := _address(symbol)):
-            code = _compile(text.replace(f"void @{name}(", f"void @{symbol}("))
+            code = object_code(text.replace(f"void @{name}(", f"void @{symbol}("))
             disk.write(f"code/{symbol}", code)
             address = _link(symbol, code)
             note_compilation(time.perf_counter() - start)

@@ -5,6 +5,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 
+from qcandle.kernels import target
+
+
+def _stack_probes() -> str:
+    """The attribute that makes a large frame touch its pages in order, so that it cannot jump the stack's guard."""
+    if "windows" in target.triple(target.current()):
+        return ""  # LLVM calls the system's __chkstk unasked, and would take "inline-asm" for a function's name
+    return '"probe-stack"="inline-asm"'
+
 
 class Function:
     def __init__(self) -> None:
@@ -17,7 +26,7 @@ class Function:
         return f"v{next(self._numbers)}"
 
     def module(self, name: str, parameters: str) -> str:
-        opening = f'define void @{name}({parameters}) nounwind "probe-stack"="inline-asm" {{'
+        opening = f"define void @{name}({parameters}) nounwind {_stack_probes()} {{"
         return "\n".join([*self.header, opening, *self.stack, *self.body, "ret void", "}"])
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 
 from qcandle.errors import InputError
 
@@ -44,24 +45,56 @@ _override: ContextVar[Target | None] = ContextVar("target", default=None)
 
 
 @cache
-def host_family() -> str:
+def host_triple() -> str:
+    """LLVM's name for this process's architecture and system."""
     import llvmlite.binding as llvm
 
-    return str(llvm.get_process_triple()).split("-")[0].replace("arm64", "aarch64")
+    return str(llvm.get_process_triple())
+
+
+def host_family() -> str:
+    return host_triple().split("-")[0].replace("arm64", "aarch64")
+
+
+def triple(target: Target) -> str:
+    """The architecture and system that its code is compiled for."""
+    if target.family not in ("", host_family()):
+        return f"{target.family}-linux-gnu"  # such code is only read
+    if _is_windows_on_arm():
+        return "aarch64-linux-gnu"  # LLVM aborts on Windows' frames in ELF, and Linux passes integers alike
+    return host_triple()
+
+
+def llvm_features(target: Target) -> str:
+    reserved = ("reserve-x18",) if _is_windows_on_arm() else ()  # that register is the system's
+    return ",".join(f"+{feature}" for feature in (*target.features, *reserved))
+
+
+def _is_windows_on_arm() -> bool:
+    return host_family() == "aarch64" and "windows" in host_triple()
+
+
+def _detected_features() -> set[str]:
+    if host_family() == "aarch64":  # here LLVM overlooks the dot product on Linux, and lists nothing on macOS
+        known_to_numpy = import_module("numpy._core._multiarray_umath").__cpu_features__
+        is_mac = "apple" in host_triple()  # every one has it, and NumPy's table there says only how NumPy was built
+        return {"dotprod"} if is_mac or known_to_numpy["ASIMDDP"] else set()
+
+    import llvmlite.binding as llvm
+
+    return {name for name, present in llvm.get_host_cpu_features().items() if present}
 
 
 @cache
 def supported() -> tuple[Target, ...]:
     """The targets that this machine can run, best first."""
-    import llvmlite.binding as llvm
-
     # Numba's two variables are how Python users already describe a CPU to LLVM, under emulation for one.
     if described := os.environ.get("NUMBA_CPU_FEATURES"):
         features = {feature[1:] for feature in described.split(",") if feature.startswith("+")}
     elif os.environ.get("NUMBA_CPU_NAME") == "generic":
         features = set()
     else:
-        features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+        features = _detected_features()
     if host_family() == "aarch64":
         features.add("neon")  # part of the architecture, so not every system lists it
     return tuple(t for t in TARGETS.values() if t.family in ("", host_family()) and features >= set(t.features))
