@@ -1,8 +1,10 @@
 """Where qcandle keeps things on disk, and how it writes them."""
 
 import os
+import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,10 +17,41 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "qcandle"
 
 
+def open_replaceable(path: Path) -> BinaryIO:
+    """Open a file for reading, such that `replacing` can give its name to another while it is open or mapped."""
+    if sys.platform == "win32":
+        from qcandle.windows import open_movable
+
+        return open(path, "rb", opener=open_movable)
+    return path.open("rb")
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.parent / f"{path.name[:48]}.{os.urandom(4).hex()}.{suffix}"
+
+
+def _take_name(new: Path, path: Path) -> None:
+    try:
+        new.replace(path)
+    except PermissionError:
+        if sys.platform != "win32" or not path.exists():
+            raise
+        # Windows cannot replace a mapped file, but can move it aside, and delete it when its last reader has gone.
+        old = path.rename(_beside(path, "old"))
+        try:
+            new.rename(path)
+        except BaseException:
+            old.rename(path)
+            raise
+        with suppress(OSError):  # the new file is in place, whatever becomes of the old
+            old.chmod(stat.S_IWRITE)
+            os.close(os.open(old, os.O_RDONLY | os.O_TEMPORARY))
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole."""
-    partial = path.parent / f"{path.name[:48]}.{os.urandom(4).hex()}.partial"
+    partial = _beside(path, "partial")
     try:
         if path.exists() and not path.is_file():
             raise AccessError(f"cannot write {path}: it is a folder or a device")
@@ -31,7 +64,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                     os.fsync(file.fileno())
             if path.exists():
                 partial.chmod(path.stat().st_mode & 0o777)
-            partial.replace(path)
+            _take_name(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except QcandleError:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from qcandle.errors import FormatError, access_error
 from qcandle.quant.formats import BY_ID
+from qcandle.storage import open_replaceable
 from qcandle.tensor.qtensor import QTensor
 
 MAX_RANK = 8
@@ -27,7 +28,9 @@ class Source:
         try:
             if stat.S_ISFIFO(path.stat().st_mode):
                 raise self.error("is a pipe; save it to a file first")
-            with path.open("rb") as file:
+            if path.is_dir():  # Windows would say only "access denied"
+                raise IsADirectoryError("it is a directory")
+            with open_replaceable(path) as file:
                 self.size = os.fstat(file.fileno()).st_size
                 if not self.size:
                     raise self.error("is empty; download it again")

@@ -96,7 +96,8 @@ def test_shards(talker_path, tmp_path):
     assert len(qcandle.open(*qcandle.save(tmp_path / "one.gguf", joined.tensors, joined.metadata)).tensors) == len(
         whole.tensors
     )
-    paths[2].unlink()
+    del fields  # on Windows, gguf-py holds the file in place
+    paths[2].rename(tmp_path / "elsewhere")
     with pytest.raises(QcandleError, match=r"x-00003-of-00003\.gguf is missing"):
         qcandle.open(paths[0])
 
