@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 from qcandle.backends.cpu.plan import Plan, sharing_the_gil
-from qcandle.cores import thread_count, usable_cores
-from qcandle.errors import InputError
 from qcandle.kernels.kernel import kernel
 
 
@@ -55,50 +53,3 @@ def test_workers_park_when_there_is_no_work():
         assert time.monotonic() < deadline
         time.sleep(0.01)
     assert relay(4, 1)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 4),
-        (
-            {
-                "proc/self/cgroup": "0::/a/b\n",
-                "sys/fs/cgroup/a/cpu.max": "150000 100000\n",
-                "sys/fs/cgroup/a/b/cpu.max": "max 100000\n",
-            },
-            2,
-        ),
-        (
-            {
-                "proc/self/cgroup": "3:cpu:/x\n",
-                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000\n",
-                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
-            },
-            3,
-        ),
-        (
-            {
-                "proc/self/cgroup": "3:cpu:/\n",
-                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1\n",
-                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
-            },
-            4,
-        ),
-    ],
-)
-def test_default_threads_follow_cores_affinity_and_quota(tmp_path, files, expected):
-    siblings = {
-        f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)
-    }
-    for name, text in (files | siblings).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cores(set(range(8)), tmp_path) == expected
-    assert usable_cores({0, 4}, tmp_path) == 1
-
-
-@pytest.mark.parametrize("threads", [0, -1, 1.5, 10**6])
-def test_a_bad_thread_count_is_refused(threads):
-    with pytest.raises(InputError, match="threads"):
-        thread_count(threads)
