@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self, Unpack
 
@@ -23,6 +22,7 @@ from qcandle.generation.request import Request
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.stream import Stream
 from qcandle.kernels import compiler
+from qcandle.once import built_once
 from qcandle.progress import Progress, silent
 from qcandle.runtime.context import Context, shared_length
 from qcandle.runtime.loading import load_runner
@@ -63,7 +63,7 @@ class Model:
     def context_length(self) -> int:
         return self._config.context_length
 
-    @cached_property
+    @built_once
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._metadata)
 

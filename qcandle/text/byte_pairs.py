@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from qcandle.errors import FormatError
 from qcandle.files.values import setting
+from qcandle.once import built_once
 from qcandle.text.splitting import SPLITTINGS
 from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
 
@@ -30,7 +30,7 @@ class BytePairs:
         self._splitting = SPLITTINGS.get(name, SPLITTINGS["gpt-2"])
         self.adds_bos = self._splitting.adds_bos
 
-    @cached_property
+    @built_once
     def _encoder(self) -> Any:
         from tokenizers import Tokenizer, models
 

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from qcandle.errors import FormatError
 from qcandle.files.values import setting
+from qcandle.once import built_once
 from qcandle.text.vocabulary import PREFIX, TokenType, Vocabulary, listed
 
 SPACE = "▁"
@@ -23,7 +23,7 @@ class SentencePiece:
         if len(self._scores) < len(self.vocabulary.tokens):
             raise FormatError(f"the file has {len(self.vocabulary.tokens)} tokens, but {len(self._scores)} scores")
 
-    @cached_property
+    @built_once
     def _processor(self) -> tuple[Any, list[int]]:
         """The library is strict about special pieces, so it gets a vocabulary of its own, and a table back to ours."""
         from sentencepiece import SentencePieceProcessor

@@ -7,12 +7,12 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from qcandle.errors import FormatError, InputError
 from qcandle.files import model_file
 from qcandle.files.values import setting
+from qcandle.once import built_once, no_fork
 from qcandle.text.byte_pairs import BytePairs
 from qcandle.text.messages import Disguise, Message, plain
 from qcandle.text.sentence_piece import SentencePiece
@@ -65,15 +65,15 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self._template
 
-    @cached_property
+    @built_once
     def _added(self) -> re.Pattern[str]:
         return _any_of(self._vocabulary.added)
 
-    @cached_property
+    @built_once
     def _controls(self) -> re.Pattern[str]:
         return _any_of(self._vocabulary.controls)
 
-    @cached_property
+    @built_once
     def _specials(self) -> re.Pattern[str]:
         return _any_of(self._vocabulary.added | self._vocabulary.controls)
 
@@ -118,7 +118,8 @@ class Tokenizer:
         return self._encode_chat(messages, {**template_variables, "add_generation_prompt": add_generation_prompt})
 
     def _encode_chat(self, messages: Sequence[Message], template_variables: Mapping[str, Any]) -> list[int]:
-        from qcandle.text.template import render
+        with no_fork:
+            from qcandle.text.template import render
 
         if not isinstance(template_variables, Mapping):
             raise InputError("template_variables must be a dictionary")
