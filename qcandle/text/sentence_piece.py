@@ -7,10 +7,12 @@ from typing import Any
 from qcandle.errors import FormatError
 from qcandle.files.values import setting
 from qcandle.once import built_once
-from qcandle.text.vocabulary import PREFIX, TokenType, Vocabulary, listed
+from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType, Vocabulary, listed
+from qcandle.text.windows import MARGIN, encode_in_windows
 
 SPACE = "▁"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_CONTINUATION_BYTES = frozenset(BYTE_TOKENS[0x80:0xC0])  # in UTF-8, no character starts with one
 
 
 class SentencePiece:
@@ -19,6 +21,7 @@ class SentencePiece:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
         self.adds_space: bool = setting(metadata, PREFIX + "add_space_prefix", bool, True)
+        self._space_before_space: bool = setting(metadata, OWN_PREFIX + "space_before_space", bool, True)
         self._scores = listed(metadata, "scores", {int, float}, [0.0] * len(self.vocabulary.tokens))
         if len(self._scores) < len(self.vocabulary.tokens):
             raise FormatError(f"the file has {len(self.vocabulary.tokens)} tokens, but {len(self._scores)} scores")
@@ -49,9 +52,32 @@ class SentencePiece:
         except RuntimeError as error:
             raise FormatError(f"the file's SentencePiece vocabulary cannot be used: {error}") from None
 
-    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
+    def _encode_whole(self, text: str) -> list[int]:
         processor, ours = self._processor
-        return [ours[token] for token in processor.encode(" " * (self.adds_space and may_add_space) + text)]
+        return [ours[token] for token in processor.encode(text)]
+
+    def _encode_start(self, window: str) -> tuple[list[int], int]:
+        """Nothing merged across the gap between two tokens, so encoding can start afresh there."""
+        processor, ours = self._processor
+        tokens = processor.encode(window)
+        length = len(window)
+        settled = len(tokens)
+        dropped = 0
+        for index in range(len(tokens) - 1, 0, -1):
+            piece = processor.id_to_piece(tokens[index])
+            if piece in _CONTINUATION_BYTES:
+                continue
+            dropped += 1 if processor.is_byte(tokens[index]) else len(piece)
+            settled = index
+            length = len(window) - dropped
+            if dropped >= MARGIN:
+                break
+        return [ours[token] for token in tokens[:settled]], length
+
+    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
+        if self.adds_space and may_add_space and (self._space_before_space or not text.startswith((" ", SPACE))):
+            text = " " + text
+        return encode_in_windows(text, self._encode_whole, self._encode_start)
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

@@ -16,14 +16,12 @@ from qcandle.once import built_once, no_fork
 from qcandle.text.byte_pairs import BytePairs
 from qcandle.text.messages import Disguise, Message, plain
 from qcandle.text.sentence_piece import SentencePiece
-from qcandle.text.vocabulary import PREFIX, TokenType
+from qcandle.text.special_tokens import Edges, SpecialTokens
+from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType
+from qcandle.text.windows import composed
 
 _NOT_SPELLED = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED})
 _SCHEMES: dict[str, type[SentencePiece | BytePairs]] = {"llama": SentencePiece, "gpt2": BytePairs}
-
-
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
@@ -50,8 +48,9 @@ class Tokenizer:
         self._closing = [vocabulary.eos] if adds_eos and vocabulary.eos is not None else []
         self._template: str | None = setting(metadata, "tokenizer.chat_template", str, None)
         self._tool_template: str | None = setting(metadata, "tokenizer.chat_template.tool_use", str, None)
-        # Phi-3's special tokens swallow the white space after them, which GGUF has no key for.
-        self._strips_after_special = bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
+        self._edges = Edges.read(metadata, vocabulary)
+        self._composes: bool = setting(metadata, PREFIX + "normalizer.nfc", bool, False)
+        self._space_after_special: bool = setting(metadata, OWN_PREFIX + "space_after_special", bool, True)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Tokenizer:
@@ -66,32 +65,32 @@ class Tokenizer:
         return self._template
 
     @built_once
-    def _added(self) -> re.Pattern[str]:
-        return _any_of(self._vocabulary.added)
+    def _added(self) -> SpecialTokens:
+        return SpecialTokens(self._vocabulary.added, self._edges)
 
     @built_once
     def _controls(self) -> re.Pattern[str]:
-        return _any_of(self._vocabulary.controls)
+        return SpecialTokens(self._vocabulary.controls, self._edges).pattern
 
     @built_once
-    def _specials(self) -> re.Pattern[str]:
-        return _any_of(self._vocabulary.added | self._vocabulary.controls)
+    def _specials(self) -> SpecialTokens:
+        return SpecialTokens(self._vocabulary.added | self._vocabulary.controls, self._edges)
 
     def _encode(
-        self, text: str, specials: re.Pattern[str], reveal: Callable[[str], str] = str, *, continues: bool = False
+        self, text: str, specials: SpecialTokens, reveal: Callable[[str], str] = str, *, continues: bool = False
     ) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: it holds {text[error.start]!r}") from None
         ids = []
-        strips = False
-        for index, piece in enumerate(specials.split(text)):  # text and special tokens alternate
-            if index % 2:
-                ids.append(self._vocabulary.ids[piece])
-                strips = self._strips_after_special and piece not in ("<unk>", "<s>", "<|endoftext|>")
-            elif words := piece.lstrip(" \t\n\v\f\r" if strips else ""):
-                ids += self._scheme.encode(reveal(words), may_add_space=bool(index or not continues))
+        may_add_space = not continues
+        for stretch, token in specials.split(text):
+            if words := reveal(stretch):
+                ids += self._scheme.encode(composed(words) if self._composes else words, may_add_space=may_add_space)
+            if token is not None:
+                ids.append(token)
+            may_add_space = self._space_after_special
         return ids
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> list[int]:
@@ -99,7 +98,10 @@ class Tokenizer:
         if not isinstance(text, str):
             raise InputError(f"the text must be a str, not a {type(text).__name__}")
         ids = self._encode(text, self._specials if parse_special else self._added)
-        return self._opened(ids) + self._closing if add_special else ids
+        if add_special:
+            ids = self._opened(ids)
+            ids += self._closing
+        return ids
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._opening else self._opening + ids

@@ -8,6 +8,7 @@ from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
 
 PREFIX = "tokenizer.ggml."
+OWN_PREFIX = "tokenizer.qcandle."  # for what a tokenizer.json can say and GGUF has no key for
 
 
 class TokenType(IntEnum):
@@ -21,10 +22,12 @@ _TURN_ENDS = (
 )
 
 
-def listed(metadata: Mapping[str, Any], key: str, kinds: set[type], default: Any = REQUIRED) -> list[Any]:
-    values: list[Any] = setting(metadata, PREFIX + key, list, default)
+def listed(
+    metadata: Mapping[str, Any], key: str, kinds: set[type], default: Any = REQUIRED, *, prefix: str = PREFIX
+) -> list[Any]:
+    values: list[Any] = setting(metadata, prefix + key, list, default)
     if not set(map(type, values)) <= kinds:
-        raise FormatError(f"{PREFIX}{key} holds values of the wrong type")
+        raise FormatError(f"{prefix}{key} holds values of the wrong type")
     return values
 
 
