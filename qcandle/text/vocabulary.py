@@ -18,8 +18,14 @@ class TokenType(IntEnum):
 # Files name only one or two of their end-of-turn tokens, and some do not even mark them as control tokens.
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
-    *("<eos>", "<EOT>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+    *("<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
 )
+# A model of code ends an answer by padding it, or by starting another file or repository. A key overrides the names.
+_CODE_ENDS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
 
 
 def listed(
@@ -47,9 +53,13 @@ class Vocabulary:
         by_name = [self.ids[text] for text in _TURN_ENDS if text in self.ids]
         if "</s>" in self.ids and self.types[self.ids["</s>"]] != TokenType.NORMAL:  # elsewhere it is HTML
             by_name.append(self.ids["</s>"])
+        for name, texts in _CODE_ENDS.items():
+            if special(name) is None:
+                by_name += [self.ids[text] for text in texts if text in self.ids]
         for token in by_name:
             self.types[token] = TokenType.CONTROL
-        self.turn_ends = frozenset(t for t in (self.eos, special("eot"), special("eom"), *by_name) if t is not None)
+        by_key = [*map(special, ("eos", "eot", "eom", *_CODE_ENDS)), *listed(metadata, "eos_token_ids", {int}, [])]
+        self.turn_ends = frozenset(t for t in (*by_key, *by_name) if t is not None and 0 <= t < len(self.tokens))
 
         unusual = [(text, t) for t, (text, kind) in enumerate(zip(self.tokens, self.types, strict=False)) if kind != 1]
         self.controls = {text: t for text, t in unusual if text and self.is_control(t)}

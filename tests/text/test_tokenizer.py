@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import talker
 
-from qcandle import QcandleError, Tokenizer
+from qcandle import QcandleError, Tokenizer, load
 from qcandle.text import template
 from qcandle.text.tokenizer import Detokenizer
 
@@ -136,3 +136,18 @@ def test_a_hostile_or_broken_template_fails_alone(source, monkeypatch):
     with pytest.raises(QcandleError, match="chat template failed"):
         tokenizer.encode_chat(HI)
     assert tokenizer.encode("hell") == [258]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "reason"),
+    [
+        *((text, {}, "stop") for text in ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<reponame>", "[EOT]")),
+        ("<next>", {"fim_sep_token_id": talker.THINK}, "stop"),
+        ("<next>", {"eos_token_ids": [talker.END, talker.THINK]}, "stop"),
+        ("<|fim_middle|>", {}, "length"),
+    ],
+)
+def test_the_tokens_that_end_an_answer(talker_path, text, keys, reason):
+    keys = keys | {"tokens": [*talker.byte_pair_keys()["tokenizer.ggml.tokens"][:-1], text]}
+    model = load(talker_path, metadata={f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert model.generate("hello", max_tokens=2, sampler=lambda _: talker.THINK).finish_reason == reason
