@@ -11,6 +11,7 @@ import numpy as np
 from qcandle.backends.interface import Device, Settings
 from qcandle.errors import FormatError
 from qcandle.files.adapters import read_adapters
+from qcandle.files.ollama import VISION_PREFIXES
 from qcandle.graph.adapters import with_adapters
 from qcandle.graph.values import ordered
 from qcandle.models.decoder import Decoder
@@ -31,6 +32,7 @@ def load_runner(
     settings: Settings,
 ) -> Runner:
     config = read_config(metadata)
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(VISION_PREFIXES)}
     tensors = _with_stacked_experts({name: _runnable(tensor) for name, tensor in stored.items()})
     decoder = Decoder(config, tensors)
     outputs = [decoder.logits, *decoder.states]

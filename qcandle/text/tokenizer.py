@@ -11,6 +11,7 @@ from typing import Any
 
 from qcandle.errors import FormatError, InputError
 from qcandle.files import model_file
+from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
 from qcandle.text.byte_pairs import BytePairs
@@ -37,6 +38,7 @@ def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
 
 class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
+        metadata = with_usual_keys(metadata)
         model = setting(metadata, PREFIX + "model", str)
         if model not in _SCHEMES:
             raise FormatError(f"the tokenizer {model!r} is not supported; qcandle has {', '.join(_SCHEMES)}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from qcandle.errors import FormatError
+from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.models.config import Config
 from qcandle.models.families import gemma, glm, gpt2, lfm, llama, phi, qwen
@@ -38,4 +39,4 @@ def read_config(metadata: Mapping[str, Any]) -> Config:
         raise FormatError(f"the architecture {name!r} is not supported; {supported}")
     if metadata.get(f"{name}.attention.causal") is False:
         raise FormatError("this file is an encoder, whose attention is not causal; qcandle runs decoders")
-    return FAMILIES[name](Keys(metadata, name))
+    return FAMILIES[name](Keys(with_usual_keys(metadata), name))
