@@ -2,6 +2,7 @@
 
 import os
 import struct
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,8 @@ from numpy.typing import ArrayLike
 
 from qcandle.errors import InputError
 from qcandle.files import shards
-from qcandle.files.gguf_reader import DEFAULT_ALIGNMENT, MAGIC, is_alignment
+from qcandle.files.gguf_reader import DEFAULT_ALIGNMENT, MAGIC, is_alignment, read_gguf
+from qcandle.files.source import Source
 from qcandle.files.values import MAX_NESTING, Array, Integer, Kind, Real, demanded_kind, element_kind, kind_of
 from qcandle.integers import round_up, shortfall
 from qcandle.storage import replacing
@@ -21,6 +23,10 @@ from qcandle.tensor.qtensor import QTensor, from_array
 # ggml's limits
 _MAX_NAME_BYTES = 63
 _MAX_RANK = 4
+
+_COUNTS = "<IQQ"  # the version, tensors and entries
+
+Tensors = dict[str, QTensor]
 
 
 def _string(text: str | bytes) -> bytes:
@@ -74,15 +80,22 @@ def _checked(name: str, tensor: QTensor | ArrayLike) -> QTensor:
     return stored
 
 
-def _write(file: BinaryIO, tensors: Mapping[str, QTensor], metadata: Mapping[str, Any], alignment: int) -> None:
-    file.write(MAGIC + struct.pack("<IQQ", 3, len(tensors), len(metadata)))
-    for key, value in metadata.items():
-        file.write(_entry(key, value, metadata.get("general.architecture")))
+def _entries(metadata: Mapping[str, Any]) -> list[bytes]:
+    return [_entry(key, value, metadata.get("general.architecture")) for key, value in metadata.items()]
+
+
+def _description(name: str, tensor: QTensor, offset: int) -> bytes:
+    rank = len(tensor.shape)
+    type_id = getattr(tensor.dtype, "id", tensor.dtype)
+    return _string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], type_id, offset)
+
+
+def _write(file: BinaryIO, tensors: Tensors, entries: list[bytes], alignment: int) -> None:
+    file.write(MAGIC + struct.pack(_COUNTS, 3, len(tensors), len(entries)))
+    file.writelines(entries)
     offset = 0
     for name, tensor in tensors.items():
-        rank = len(tensor.shape)
-        type_id = getattr(tensor.dtype, "id", tensor.dtype)
-        file.write(_string(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape[::-1], type_id, offset))
+        file.write(_description(name, tensor, offset))
         offset += round_up(tensor.nbytes, alignment)
     for tensor in tensors.values():
         file.write(bytes(shortfall(file.tell(), alignment)))
@@ -91,16 +104,55 @@ def _write(file: BinaryIO, tensors: Mapping[str, QTensor], metadata: Mapping[str
     file.write(bytes(shortfall(file.tell(), alignment)))
 
 
-def _split(tensors: Mapping[str, QTensor], limit: int) -> list[dict[str, QTensor]]:
-    parts: list[dict[str, QTensor]] = [{}]
-    size = 0
+def _shard_entries(entries: list[bytes], index: int, count: int, tensor_count: int, alignment: int) -> list[bytes]:
+    """The first shard has the model's metadata."""
+    own = _entries(dict(zip(shards.KEYS, (index, count, tensor_count), strict=True)))
+    return (_entries({"general.alignment": alignment}) if index else entries) + own
+
+
+def _split(tensors: Tensors, first: list[bytes], later: list[bytes], limit: int, alignment: int) -> list[Tensors]:
+    """Into files of at most `limit` bytes, given the entries of the first file and of a later one."""
+    opening = len(MAGIC) + struct.calcsize(_COUNTS)
+    parts: list[Tensors] = [{}]
+    header = opening + sum(map(len, first))
+    data = 0
     for name, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > limit:
-            parts.append({})
-            size = 0
+        description = len(_description(name, tensor, 0))
+        stored = round_up(tensor.nbytes, alignment)
+        if round_up(header + description, alignment) + data + stored > limit:
+            parts.append({})  # which may leave the first with metadata alone
+            header = opening + sum(map(len, later))
+            data = 0
         parts[-1][name] = tensor
-        size += tensor.nbytes
+        header += description
+        data += stored
     return parts
+
+
+def _as_in_the_set(paths: list[Path], tensors: Tensors) -> list[Tensors]:
+    """Each tensor stays in the shard that has it now."""
+    layout = [list(read_gguf(Source(path))[1]) if path.exists() else [] for path in paths]
+    if sorted(name for names in layout for name in names) != sorted(tensors):
+        raise InputError(f"writing there would break the set of {paths[0]}, which has other tensors")
+    return [{name: tensors[name] for name in names} for names in layout]
+
+
+def _files(
+    path: Path, tensors: Tensors, entries: list[bytes], limit: int | None, alignment: int
+) -> dict[Path, Tensors]:
+    """One shard is never replaced without the rest of its set."""
+    if limit and len(_split(tensors, entries, [], limit, alignment)) > 1:
+        first, later = (_shard_entries(entries, index, 0, 0, alignment) for index in (0, 1))
+        parts = _split(tensors, first, later, limit, alignment)
+        if len(parts) > shards.MAX_COUNT:
+            raise InputError(f"that would make {len(parts)} shards; GGUF allows {shards.MAX_COUNT}")
+        named = shards.SHARD_NAME.fullmatch(path.name)
+        names = shards.shard_names(named["stem"] if named else path.name.removesuffix(".gguf"), len(parts))
+        return dict(zip(map(path.with_name, names), parts, strict=True))
+    siblings = shards.siblings(path) or []
+    if path in siblings and any(sibling != path and sibling.exists() for sibling in siblings):
+        return dict(zip(siblings, _as_in_the_set(siblings, tensors), strict=True))
+    return {path: tensors}
 
 
 def save(
@@ -118,19 +170,18 @@ def save(
     if max_shard_bytes is not None and max_shard_bytes < 1:
         raise InputError(f"max_shard_bytes must be positive, not {max_shard_bytes}")
     stored = {name: _checked(name, tensor) for name, tensor in tensors.items()}
-    parts = _split(stored, max_shard_bytes) if max_shard_bytes else [stored]
-    paths = [Path(path)]
-    if len(parts) > 1:
-        paths = [
-            paths[0].with_name(name) for name in shards.shard_names(paths[0].name.removesuffix(".gguf"), len(parts))
-        ]
+    entries = _entries(kept)
+    files = _files(Path(path), stored, entries, max_shard_bytes, int(alignment))
+    oversized = []
     with ExitStack() as stack:
-        for index, (target, part) in enumerate(zip(paths, parts, strict=True)):
-            keys = kept
-            if len(parts) > 1:
-                keys = {**(kept if index == 0 else {}), "general.alignment": alignment}
-                keys |= zip(shards.KEYS, (index, len(parts), len(stored)), strict=True)
+        for index, (target, part) in enumerate(files.items()):
+            own = _shard_entries(entries, index, len(files), len(stored), alignment) if len(files) > 1 else entries
             file = stack.enter_context(replacing(target))
-            _write(file, part, keys, int(alignment))
+            _write(file, part, own, int(alignment))
             file.flush()  # a full disk shows here, before any shard has taken its name
-    return paths
+            if max_shard_bytes and file.tell() > max_shard_bytes:
+                oversized.append(next(iter(part), "the metadata"))
+    if oversized:
+        names = ", ".join(oversized[:3]) + (" and more" if oversized[3:] else "")
+        warnings.warn(f"what cannot be split is in a shard of over {max_shard_bytes} bytes: {names}", stacklevel=2)
+    return list(files)

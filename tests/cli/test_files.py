@@ -149,3 +149,15 @@ def test_perplexity_scores_the_second_half_of_each_window(talker_path, tmp_path)
     assert 0 < found["kl_divergence"] < 0.01
     assert 0.8 < found["top_token_agreement"] <= 1
     fails("perplexity", talker_path, tmp_path / "text", saying="450 tokens")
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_shard_rewritten_onto_itself_keeps_its_set_whole(tmp_path, number):
+    metadata, weights = talker.contents()
+    paths = qcandle.save(tmp_path / "m.gguf", weights, metadata, max_shard_bytes=300_000)
+    before = [list(tensors_of(path)) for path in paths]
+    assert run("edit", paths[number], paths[number], "--set", "general.name=Mine").returncode == 0
+    assert run("quantize", paths[number], paths[number], "--type", "Q8_0").returncode == 0
+    assert (sorted(tmp_path.iterdir()), [list(tensors_of(path)) for path in paths]) == (paths, before)
+    for file in map(qcandle.open, paths):
+        assert (file.metadata["general.name"], file.tensors["output.weight"].dtype) == ("Mine", "Q8_0")

@@ -124,3 +124,26 @@ except qcandle.QcandleError as error:
         assert done.returncode == -signal.SIGXFSZ
     else:
         assert ("cannot write" in done.stdout, list(tmp_path.iterdir())) == (True, [path])
+
+
+@pytest.mark.parametrize("limit", range(9_000, 16_000, 777))
+def test_no_shard_is_larger_than_asked(tmp_path, limit):
+    tensors = {f"t{index}": np.full(501, index, np.float32) for index in range(7)}
+    paths = qcandle.save(tmp_path / "x.gguf", tensors, {"long": "x" * 8000}, max_shard_bytes=limit)
+    sizes = [path.stat().st_size for path in paths]
+    assert limit - 2100 < min(sizes[:-1]) <= max(sizes) <= limit
+    assert [tensor.dequantize()[0] for tensor in qcandle.open(paths[0]).tensors.values()] == list(range(7))
+
+
+def test_a_tensor_larger_than_a_shard_is_named(tmp_path):
+    tensors = {"small": np.ones(8, np.float32), "large": np.ones(1000, np.float32)}
+    with pytest.warns(UserWarning, match="over 1000 bytes: large$"):
+        assert len(qcandle.save(tmp_path / "x.gguf", tensors, max_shard_bytes=1000)) == 2
+
+
+def test_another_model_does_not_replace_one_shard_of_a_set(tmp_path):
+    tensors = {name: np.ones(200, np.float32) for name in "abc"}
+    paths = qcandle.save(tmp_path / "x.gguf", tensors, max_shard_bytes=1000)
+    with pytest.raises(QcandleError, match="would break the set"):
+        qcandle.save(paths[1], {"other": tensors["a"]})
+    assert list(qcandle.open(paths[0]).tensors) == list("abc")
