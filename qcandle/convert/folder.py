@@ -1,6 +1,5 @@
 """A model in transformers' layout, presented as a GGUF file would be."""
 
-import json
 import re
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from qcandle.convert import hyperparameters
-from qcandle.convert.hub import WEIGHTS, WEIGHTS_INDEX
+from qcandle.convert import hyperparameters, layout
+from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
 from qcandle.errors import FormatError, MissingError, QcandleError, access_error
 from qcandle.files.model_file import ModelFile
@@ -22,17 +21,10 @@ from qcandle.quant.formats import named
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 
 _DERIVED = r"rotary_emb\.inv_freq|\.attn\.(masked_)?bias$"  # buffers that old checkpoints saved beside the weights
+_ROTATED = r"\.([qk]_proj|w[qk])\."
 _TRANSPOSED = r"\.(c_attn|c_proj|c_fc)\.weight"  # GPT-2 stores (columns, rows)
 
 Change = Callable[[NDArray[Any]], NDArray[Any]]
-
-
-def _json(folder: Path, name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    try:
-        return dict(json.loads((folder / name).read_bytes())) if (folder / name).exists() else {}
-    except ValueError as error:
-        raise FormatError(f"{folder / name} is not valid JSON: {error}") from None
 
 
 def _adjacent_pairs(head_size: int, weights: NDArray[Any]) -> NDArray[Any]:
@@ -46,49 +38,93 @@ def _load(path: Path, key: str, change: Change) -> QTensor:
     return from_array(weights.astype(np.float32) if weights.ndim == 1 else weights)
 
 
-def _tensors(folder: Path, metadata: dict[str, Any]) -> dict[str, QTensor]:
+def _scaled_queries(factor: float, weights: NDArray[Any]) -> NDArray[np.float32]:
+    """Of GPT-2's fused queries, keys and values."""
+    scaled = weights.T.astype(np.float32)
+    scaled[: len(scaled) // 3] *= factor
+    return scaled
+
+
+def _tensor(path: Path, key: str, part: Any, config: Settings, metadata: dict[str, Any]) -> QTensor:
+    shape = tuple(part.get_shape())
+    dtype = part.get_dtype()
+    if dtype not in ("F32", "F16", "BF16"):
+        raise FormatError(f"cannot convert the {dtype} tensor {key!r}: only unquantized checkpoints can be")
+    change: Change = np.asarray
+    if metadata["general.architecture"] == "llama" and re.search(_ROTATED, key):
+        size = metadata["llama.attention.key_length"]
+        if shape[0] % size:
+            raise FormatError(f"tensor {key!r} does not hold whole heads of {size}")
+        change = partial(_adjacent_pairs, size)
+    elif re.search(_TRANSPOSED, key):
+        change = np.transpose
+        shape = shape[::-1]
+    fused = re.search(r"(\d+)\.attn\.c_attn\.", key)
+    if fused and (factor := hyperparameters.gpt2_query_factor(config, int(fused[1]))) != 1:
+        change = partial(_scaled_queries, factor)
+        dtype = "F32"
+    return Deferred(named("F32" if len(shape) == 1 else dtype), shape, partial(_load, path, key, change))
+
+
+def _tensors(folder: Path, config: Settings, metadata: dict[str, Any]) -> dict[str, QTensor]:
     architecture = metadata["general.architecture"]
     tensors = dict[str, QTensor]()
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], metadata[f"{architecture}.block_count"])
-    for shard in sorted(set(_json(folder, WEIGHTS_INDEX).get("weight_map", {"": WEIGHTS}).values())):
+    for shard in layout.weight_files(folder):
+        if not (folder / shard).exists():
+            raise MissingError(f"{folder} has no {shard}")
         with safe_open(folder / shard, "np") as file:
-            parts = {key: file.get_slice(key) for key in file.keys() if not re.search(_DERIVED, key)}  # noqa: SIM118
-            for key, part in parts.items():
+            for key in file.keys():  # noqa: SIM118
+                if re.search(_DERIVED, key):
+                    continue
                 name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-                shape = part.get_shape()
-                dtype = part.get_dtype()
-                if name is None or dtype not in ("F32", "F16", "BF16"):
-                    raise FormatError(f"cannot convert the {dtype} tensor {key!r}: only unquantized checkpoints can be")
-                change: Change = np.asarray
-                if architecture == "llama" and re.search(r"attn_[qk]\.", name):
-                    size = metadata["llama.attention.key_length"]
-                    if size % 2 or shape[0] % size:
-                        raise FormatError(f"tensor {key!r} does not hold whole heads of {size}")
-                    change = partial(_adjacent_pairs, size)
-                elif re.search(_TRANSPOSED, key):
-                    change = np.transpose
-                    shape = shape[::-1]
-                load = partial(_load, folder / shard, key, change)
-                tensors[name] = Deferred(named("F32" if len(shape) == 1 else dtype), tuple(shape), load)
+                if name is None:
+                    raise FormatError(f"tensor {key!r} has no place in the model that {layout.CONFIG} describes")
+                tensors[name] = _tensor(folder / shard, key, file.get_slice(key), config, metadata)
     return tensors
+
+
+def _with_both_ends(tensors: dict[str, QTensor], config: Settings) -> dict[str, QTensor]:
+    """GGUF ties the head to the embeddings by leaving it out. A tied checkpoint may have kept either one."""
+    if not config.get("tie_word_embeddings", bool, config.values["model_type"] == "gpt2"):
+        if "output.weight" not in tensors:
+            raise FormatError(
+                f"the checkpoint has no lm_head.weight, and {layout.CONFIG} lacks tie_word_embeddings: true"
+            )
+    elif "token_embd.weight" not in tensors:
+        tensors = {"token_embd.weight" if name == "output.weight" else name: t for name, t in tensors.items()}
+    if "token_embd.weight" not in tensors:
+        raise FormatError("the checkpoint has no token embeddings")
+    return tensors
+
+
+def _check_biases(tensors: dict[str, QTensor], config: Settings) -> None:
+    """transformers would leave them out, and qcandle would not."""
+    if config.values["model_type"] in ("qwen2", "gpt2"):  # which have no such settings
+        return
+    for key, name in {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}.items():
+        if name in tensors and not config.get(key, bool, True):
+            raise config.refusal(key, "but the checkpoint has such biases")
 
 
 def open_folder(folder: Path) -> ModelFile:
     try:
-        config = _json(folder, "config.json")
-        if not config:
-            raise MissingError(f"{folder} has no config.json")
-        metadata, extra_tensors = hyperparameters.translate(config, _json(folder, "generation_config.json"))
-        tensors = _tensors(folder, metadata) | {name: from_array(array) for name, array in extra_tensors.items()}
-        settings = [_json(folder, name) for name in ("special_tokens_map.json", "tokenizer_config.json")]
-        ends = _json(folder, "generation_config.json").get("eos_token_id")
-        size = tensors["token_embd.weight"].shape[0]
-        return ModelFile(metadata | vocabulary_metadata(folder, size, config, settings[0] | settings[1], ends), tensors)
+        if not (folder / layout.CONFIG).exists():
+            raise MissingError(f"{folder} has no {layout.CONFIG}")
+        config = Settings.read(folder / layout.CONFIG)
+        generation = Settings.read(folder / "generation_config.json")
+        metadata, extra_tensors = hyperparameters.translate(config)
+        tensors = _with_both_ends(_tensors(folder, config, metadata), config)
+        _check_biases(tensors, config)
+        tensors |= {name: from_array(array) for name, array in extra_tensors.items()}
+        metadata |= hyperparameters.sampling_defaults(generation)
+        metadata |= vocabulary_metadata(folder, tensors["token_embd.weight"].shape[0], config, generation)
+        return ModelFile(metadata, tensors)
     except QcandleError:
         raise
     except OSError as error:
         raise access_error("read", folder, error) from None
     except KeyError as error:
         raise FormatError(f"cannot convert {folder}: it has no {error}") from None
-    except (SafetensorError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+    except (SafetensorError, TypeError, ValueError, ArithmeticError, AttributeError, IndexError) as error:
         raise FormatError(f"cannot convert {folder}: a file is truncated or damaged: {error}") from None

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from qcandle.convert.hyperparameters import architecture_of
+from qcandle.convert.hyperparameters import translate
 from qcandle.convert.recipes import recipe_named
+from qcandle.convert.settings import Settings
 from qcandle.errors import AccessError, InputError, MissingError, QcandleError
 from qcandle.files.shards import SHARD_NAME, shard_names
 from qcandle.progress import Progress
@@ -22,7 +23,7 @@ _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(
 _FILE_ENDINGS = (".gguf", ".ggml", ".bin", ".safetensors")
 _CONVERSION_NEEDS = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_|tokenizer_)?config\.json"
-    r"|tokenizer\.(json|model)|special_tokens_map\.json|chat_template\.jinja"
+    r"|tokenizer\.(json|model)|(special_tokens_map|added_tokens)\.json|chat_template\.jinja"
 )
 
 
@@ -173,8 +174,7 @@ def fetch(name: HubName, progress: Progress) -> Path:
         with _explained(name):
             path = Path(hf_hub_download(name.repository, file, revision=name.revision, tqdm_class=_bar(progress)))
         if file == "config.json":  # it comes first, so an unsupported model costs no download either
-            with suppress(json.JSONDecodeError):
-                architecture_of(json.loads(path.read_bytes()))
+            translate(Settings.read(path))
         snapshot = path.parents[len(PurePosixPath(file).parts) - 1]
         with suppress(OSError):
             _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)

@@ -2,86 +2,106 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from qcandle.convert.rotary import Tensors, translate_rope
+from qcandle.convert.settings import Settings
 from qcandle.errors import FormatError
+from qcandle.models.keys import MAX_HEAD_SIZE, MAX_LAYERS
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
-_SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
+_DEFAULT_LENGTHS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
+_DEFAULT_WINDOW = 4096
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
-def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
+def _gpt2(config: Settings) -> dict[str, Any]:
+    config.only("activation_function", _TANH_GELUS)
+    config.only("add_cross_attention", [False])
+    width = config.count("n_embd")
+    heads = config.count("n_head")
+    if width % heads:
+        raise config.refusal("n_head", f"which does not divide n_embd, {width}")
     return {
-        "block_count": config["n_layer"],
-        "context_length": config["n_positions"],
-        "embedding_length": config["n_embd"],
-        "feed_forward_length": config.get("n_inner") or 4 * config["n_embd"],
-        "attention.head_count": config["n_head"],
-        "attention.layer_norm_epsilon": config["layer_norm_epsilon"],
+        "block_count": config.count("n_layer", most=MAX_LAYERS),
+        "context_length": config.count("n_positions"),
+        "embedding_length": width,
+        "feed_forward_length": config.count("n_inner", 4 * width),
+        "attention.head_count": heads,
+        "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", 1e-5),
     }
 
 
-def _llama3_factors(rope: dict[str, Any], size: int) -> NDArray[np.float32]:
-    """Llama 3.1 slows the long wavelengths by `factor`, keeps the short ones, and blends between."""
-    frequencies = rope["rope_theta"] ** (-np.arange(0, size, 2) / size)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
-    return np.asarray(1 / ((1 - kept) / rope["factor"] + kept), np.float32)
+def gpt2_query_factor(config: Settings, layer: int) -> float:
+    """GGUF has no key for GPT-2's other ways to scale attention, so they go into the queries' weights."""
+    factor = 1.0
+    if not config.get("scale_attn_weights", bool, True):
+        factor = (config.count("n_embd") // config.count("n_head")) ** 0.5
+    return factor / (layer + 1) if config.get("scale_attn_by_inverse_layer_idx", bool, False) else factor
 
 
-def _llama_like(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, NDArray[np.float32]]]:
-    if config.get("hidden_act", "silu") != "silu":
-        raise FormatError(f"the activation {config['hidden_act']!r} is not supported")
-    heads = config["num_attention_heads"]
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
+def _windows(config: Settings, layers: int, length: int) -> dict[str, Any]:
+    """Qwen's configs state a window that they do not use, unless a flag says so."""
+    is_mistral = config.values["model_type"] == "mistral"
+    is_qwen = config.values["model_type"] in ("qwen2", "qwen3")
+    if not (is_mistral or (is_qwen and config.get("use_sliding_window", bool, False))):
+        return {}
+    window = config.count("sliding_window", None) if "sliding_window" in config.values else _DEFAULT_WINDOW
+    first = 0 if is_mistral else config.count("max_window_layers", 28, least=0)
+    kinds = config.get("layer_types", list, [_LAYER_TYPES[layer >= first] for layer in range(layers)])
+    if len(kinds) != layers or not all(kind in _LAYER_TYPES for kind in kinds):
+        raise config.refusal("layer_types", f"but must be {' or '.join(_LAYER_TYPES)} for each of {layers} layers")
+    pattern = [kind == "sliding_attention" for kind in kinds]
+    if window is None or window >= length or not any(pattern):
+        return {}
+    return {"attention.sliding_window": window, "attention.sliding_window_pattern": pattern}
+
+
+def _llama_like(config: Settings) -> tuple[dict[str, Any], Tensors]:
+    config.only("hidden_act", ("silu", "swish"))
+    heads = config.count("num_attention_heads")
+    key_value_heads = config.count("num_key_value_heads", heads)
+    if heads % key_value_heads:
+        raise config.refusal("num_key_value_heads", f"which does not divide num_attention_heads, {heads}")
+    width = config.count("hidden_size")
+    size = config.count("head_dim", width // heads)
+    if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+        key = "head_dim" if config.values.get("head_dim") else "num_attention_heads"
+        raise config.refusal(key, f"but a head's size must be even, and from 2 to {MAX_HEAD_SIZE}")
+    layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+    length = config.count("max_position_embeddings", _DEFAULT_LENGTHS[config.values["model_type"]])
     keys = {
-        "block_count": config["num_hidden_layers"],
-        "context_length": config.get("max_position_embeddings", 2048),
-        "embedding_length": config["hidden_size"],
-        "feed_forward_length": config["intermediate_size"],
+        "block_count": layers,
+        "context_length": length,
+        "embedding_length": width,
+        "feed_forward_length": config.count("intermediate_size"),
         "attention.head_count": heads,
-        "attention.head_count_kv": config.get("num_key_value_heads") or heads,
+        "attention.head_count_kv": key_value_heads,
         "attention.key_length": size,
         "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps", 1e-6),
-        "rope.dimension_count": size,
-        "rope.freq_base": rope["rope_theta"],
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
     }
-    scaling = rope.get("rope_type") or rope.get("type", "default")
-    if scaling in ("linear", "yarn"):
-        original = rope.get("original_max_position_embeddings", keys["context_length"])
-        keys |= {"rope.scaling.type": scaling, "rope.scaling.factor": rope["factor"]}
-        keys |= {"rope.scaling.original_context_length": original}
-    elif scaling not in ("default", "llama3"):
-        raise FormatError(f"RoPE scaling of type {scaling!r} cannot be converted")
-    return keys, {"rope_freqs.weight": _llama3_factors(rope, size)} if scaling == "llama3" else {}
+    rope, tensors = translate_rope(config, size, length)
+    return keys | rope | _windows(config, layers, length), tensors
 
 
-def architecture_of(config: dict[str, Any]) -> str:
-    architecture = _ARCHITECTURES.get(config.get("model_type", ""))
-    if architecture is None:
-        supported = ", ".join(_ARCHITECTURES)
-        raise FormatError(
-            f"the architecture {config.get('model_type')!r} is not supported in safetensors; these are: {supported}"
-        )
-    return architecture
-
-
-def translate(
-    config: dict[str, Any], generation: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, NDArray[np.float32]]]:
+def translate(config: Settings) -> tuple[dict[str, Any], Tensors]:
     """The metadata, and the tensors that GGUF has in place of settings."""
-    architecture = architecture_of(config)
+    model_type = config.get("model_type", str)
+    if model_type not in _ARCHITECTURES:
+        supported = ", ".join(_ARCHITECTURES)
+        raise FormatError(f"the architecture {model_type!r} is not supported in safetensors; these are: {supported}")
+    if config.values.get("quantization_config"):
+        raise config.refusal("quantization_config", "but only unquantized checkpoints can be converted")
+    config.only("is_causal", [True])
+    config.only("use_bidirectional_attention", [False])
+    architecture = _ARCHITECTURES[model_type]
     keys, tensors = (_gpt2(config), {}) if architecture == "gpt2" else _llama_like(config)
-    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
-    sampling = {ours: generation[theirs] for theirs, ours in _SAMPLING.items() if generation.get(theirs) is not None}
-    return metadata | {f"general.sampling.{key}": value for key, value in sampling.items()}, tensors
+    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": architecture} | metadata, tensors
+
+
+def sampling_defaults(generation: Settings) -> dict[str, Any]:
+    given = {ours: generation.number(theirs, None, above=-1) for theirs, ours in _SAMPLING.items()}
+    given["top_k"] = generation.count("top_k", None, least=-1)
+    return {f"general.sampling.{key}": value for key, value in given.items() if value is not None}

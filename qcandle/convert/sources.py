@@ -12,7 +12,7 @@ from qcandle.progress import Progress
 from qcandle.storage import cache_folder
 
 Source = str | os.PathLike[str]
-_CONVERSION_VERSION = 1  # raise it when the same folder must give another file
+_CONVERSION_VERSION = 2  # raise it when the same folder must give another file
 
 
 def _locate(source: Source, progress: Progress) -> tuple[Path, str | None]:

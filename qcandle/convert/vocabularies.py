@@ -1,105 +1,97 @@
 """From transformers' tokenizer files to GGUF's keys."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
+from qcandle.convert.settings import Settings
+from qcandle.convert.tokenizer_files import FLAGS, NEVER_MERGED, Described, Token, read_json, read_sentence_piece
 from qcandle.errors import FormatError
-from qcandle.text.sentence_piece import BYTE_TOKENS, SPACE
-from qcandle.text.splitting import SPLITTINGS
-from qcandle.text.vocabulary import PREFIX, TokenType
+from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType
 
-# GGUF names a splitting, and tokenizer.json spells one out. The name is the one that cuts this text the same way.
-_PROBE = "I'm HERE'S camelCase  x=12345678 $5.50!?\n\n/a\t(b)`c`/\n/ e\u0301te\u0301 नमस्ते 你好 42\r\n   end  "
-
-Tokens = dict[int, tuple[str, TokenType, float]]  # id: (text, type, score)
+_END_NAMES = ("eos", "eot", "eom")
 
 
-def _from_sentence_piece(path: Path) -> tuple[Tokens, dict[str, Any]]:
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2 as proto
-
-    try:
-        model = proto.ModelProto.FromString(path.read_bytes())
-    except DecodeError as error:
-        raise FormatError(f"{path} is damaged: {error}") from None
-    tokens = {token: (piece.piece, TokenType(piece.type), piece.score) for token, piece in enumerate(model.pieces)}
-    return tokens, {"model": "llama", "add_space_prefix": model.normalizer_spec.add_dummy_prefix}
+def _text(named: Any) -> Any:
+    """Settings name a token by its text, or by an object that has it."""
+    return named.get("content") if isinstance(named, dict) else named
 
 
-def _splitting_name(tokenizer: Any, whole_words: bool) -> str:
-    def words(pre_tokenizer: Any) -> list[str]:
-        return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
-
-    for name, splitting in SPLITTINGS.items():
-        if splitting.whole_words == whole_words and words(splitting.pre_tokenizer()) == words(tokenizer.pre_tokenizer):
-            return name
-    raise FormatError("tokenizer.json splits text in a way that qcandle has no GGUF name for")
-
-
-def _from_json(path: Path) -> tuple[Tokens, dict[str, Any]]:
-    text = path.read_text(encoding="utf-8")
-    try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library has no class of its own
-        raise FormatError(f"{path} is damaged: {error}") from None
-    model = json.loads(text)["model"]
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    scores = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(merges)))}
-    bytes_ = set(BYTE_TOKENS if model.get("byte_fallback") else ())
-    tokens = {
-        token: (piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL, scores.get(piece, -1e9))
-        for piece, token in model["vocab"].items()
-    }
-    for token, added in tokenizer.get_added_tokens_decoder().items():
-        tokens[token] = added.content, TokenType.CONTROL if added.special else TokenType.USER_DEFINED, 0.0
-    plain = tokenizer.encode("a", add_special_tokens=False)
-    keys: dict[str, Any] = {"add_bos_token": tokenizer.encode("a").ids[0] != plain.ids[0]}
-    if bytes_:
-        return tokens, keys | {"model": "llama", "add_space_prefix": plain.tokens[0].startswith(SPACE)}
-    pre = _splitting_name(tokenizer, model.get("ignore_merges", False))
-    return tokens, keys | {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
+def _add_listed_tokens(folder: Path, tokens: dict[int, Token], settings: Settings) -> None:
+    """As in transformers, added_tokens.json counts only where tokenizer_config.json has no list of its own."""
+    decoder = settings.section("added_tokens_decoder")
+    for token in decoder.values:
+        if not token.isdecimal():
+            raise decoder.refusal(token, "but its key must be a token id")
+        tokens[int(token)] = Token.added(decoder.section(token))
+    if decoder.values:
+        return
+    named = [value for key, value in settings.values.items() if key.endswith("_token")]
+    special = [_text(entry) for entry in named + settings.get("additional_special_tokens", list, [])]
+    listed = Settings.read(folder / "added_tokens.json")
+    for text in listed.values:
+        token = listed.count(text, least=0)
+        if token not in tokens or tokens[token].type == TokenType.NORMAL:
+            tokens[token] = Token(text, TokenType.CONTROL if text in special else TokenType.USER_DEFINED)
 
 
-def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+def _special_ids(
+    texts: list[str], around: dict[str, int], settings: Settings, config: Settings, generation: Settings
+) -> dict[str, Any]:
+    def candidates(name: str) -> list[int]:
+        text = _text(settings.values.get(f"{name}_token"))
+        ids = [around[name]] if name in around else []
+        ids += [texts.index(text)] if text in texts else []
+        if name == "eos":
+            ids += generation.ids("eos_token_id") or config.ids("eos_token_id")
+        ids = ids or config.ids(f"{name}_token_id")
+        return [token for token in dict.fromkeys(ids) if 0 <= token < len(texts)]
+
+    ends = candidates("eos")
+    keys: dict[str, Any] = {f"{name}_token_id": token for name, token in zip(_END_NAMES, ends, strict=False)}
+    if len(ends) > len(_END_NAMES):
+        keys["eos_token_ids"] = ends
+    for ours, theirs in {"bos": "bos", "unknown": "unk", "padding": "pad"}.items():
+        if ids := candidates(theirs):
+            keys[f"{ours}_token_id"] = ids[0]
+    return keys
+
+
+def _templates(folder: Path, settings: Settings) -> dict[str, str]:
     own_file = folder / "chat_template.jinja"
-    found = own_file.read_text(encoding="utf-8") if own_file.exists() else settings.get("chat_template") or []
+    found = own_file.read_text(encoding="utf-8") if own_file.exists() else settings.values.get("chat_template") or []
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
     return {f"tokenizer.chat_template.{name}".removesuffix(".default"): source for name, source in named.items()}
 
 
-def vocabulary_metadata(
-    folder: Path, size: int, config: dict[str, Any], settings: dict[str, Any], ends: int | list[int] | None
-) -> dict[str, Any]:
-    """`size` is the number of embeddings; `settings` is tokenizer_config.json; `ends` are generation's end ids."""
+def _described(folder: Path, settings: Settings) -> Described:
     if (folder / "tokenizer.json").exists():
-        tokens, keys = _from_json(folder / "tokenizer.json")
-    elif (folder / "tokenizer.model").exists():
-        tokens, keys = _from_sentence_piece(folder / "tokenizer.model")
-        for token, added in settings.get("added_tokens_decoder", {}).items():
-            tokens[int(token)] = (
-                added["content"],
-                TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
-                0.0,
-            )
-    else:
-        raise FormatError(f"{folder} has neither tokenizer.json nor tokenizer.model")
-    texts, types, scores = zip(
-        *(tokens.get(t, (f"[PAD{t}]", TokenType.UNUSED, -1e9)) for t in range(size)), strict=True
-    )
-    keys |= {"tokens": texts, "token_type": [int(kind) for kind in types]}
-    keys |= {"scores": scores} if keys["model"] == "llama" else {}
-    keys |= {key: settings[key] for key in ("add_bos_token", "add_eos_token") if settings.get(key) is not None}
+        return read_json(folder / "tokenizer.json")
+    if (folder / "tokenizer.model").exists():
+        return read_sentence_piece(folder / "tokenizer.model", settings)
+    raise FormatError(f"{folder} has neither tokenizer.json nor tokenizer.model")
 
-    def special(name: str) -> Any:
-        given = settings.get(f"{name}_token")
-        text = given["content"] if isinstance(given, dict) else given
-        return texts.index(text) if text in texts else config.get(f"{name}_token_id")
 
-    listed = [t for group in (special("eos"), ends) for t in (group if isinstance(group, list) else [group])]
-    ids = dict(zip(("eos", "eot", "eom"), dict.fromkeys(t for t in listed if t is not None), strict=False))
-    ids |= {"bos": special("bos"), "unknown": special("unk"), "padding": special("pad")}
-    keys |= {f"{name}_token_id": token for name, token in ids.items() if isinstance(token, int) and 0 <= token < size}
-    return {PREFIX + key: value for key, value in keys.items()} | _templates(folder, settings)
+def vocabulary_metadata(folder: Path, size: int, config: Settings, generation: Settings) -> dict[str, Any]:
+    """`size` is the number of embeddings. An added token beyond them cannot be fed, so its text stays text."""
+    stated = Settings.read(folder / "tokenizer_config.json")
+    settings = Settings(Settings.read(folder / "special_tokens_map.json").values | stated.values, stated.place)
+    described = _described(folder, settings)
+    _add_listed_tokens(folder, described.tokens, settings)
+    if any(token >= size and entry.type == TokenType.NORMAL for token, entry in described.tokens.items()):
+        raise FormatError(f"the tokenizer has {len(described.tokens)} tokens, but the model has embeddings for {size}")
+    tokens = [described.tokens.get(t) or Token(f"[PAD{t}]", TokenType.UNUSED, NEVER_MERGED) for t in range(size)]
+    texts = [token.text for token in tokens]
+
+    keys = described.keys | {"tokens": texts, "token_type": [int(token.type) for token in tokens]}
+    if keys["model"] == "llama":
+        keys["scores"] = [token.score for token in tokens]
+    for key in ("add_bos_token", "add_eos_token"):
+        if (flag := settings.get(key, bool, None)) is not None:
+            keys[key] = flag
+    keys |= _special_ids(texts, described.around, settings, config, generation)
+    own_keys = dict(described.own_keys)
+    for name in FLAGS:
+        if flagged := [index for index, token in enumerate(tokens) if name in token.flags]:
+            own_keys[f"{name}_token_ids"] = flagged
+    metadata = {PREFIX + key: value for key, value in keys.items()}
+    return metadata | {OWN_PREFIX + key: value for key, value in own_keys.items()} | _templates(folder, settings)

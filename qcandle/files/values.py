@@ -51,10 +51,10 @@ _DEMANDED = {
     Kind.INT32: r"^general\.sampling\.(top_k|penalty_last_n|mirostat)$|\.token_type$|^split\.tensors\.count$",
     Kind.UINT16: r"^split\.(no|count)$",
     Kind.FLOAT32: r"^general\.sampling\.(?!sequence)|\.scores$|\.rope\.(freq_base\w*|scale_linear)$|_epsilon$"
-    r"|\.rope\.scaling\.(\w*factor|yarn_\w+)$|_softcapping$|(\.attention\.|_)scale$|\.lora\.alpha$",
+    r"|\.rope\.scaling\.(\w*factor|yarn_(?!truncate)\w+)$|_softcapping$|(\.attention\.|_)scale$|\.lora\.alpha$",
     Kind.UINT32: r"_token_id$|_length$|_count(_kv)?$|\.(alignment|file_type|quantization_version|vocab_size"
     r"|sliding_window|pooling_type)$",
-    Kind.BOOL: r"^tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces)$",
+    Kind.BOOL: r"^tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces|normalizer\.nfc)$|\.yarn_truncate$",
     Kind.STRING: r"^general\.(architecture|name)$|^tokenizer\.(chat_template|ggml\.(model|pre|tokens|merges))$",
 }
 

@@ -61,6 +61,13 @@ class Keys:
         period = self.count(period_key, period)
         return [(index + 1) % period != 0 for index in range(self.layer_count)]
 
+    def windows(self) -> list[int | None]:
+        """For a family that usually has none. A size alone means nothing: configs state one that they do not use."""
+        if not isinstance(self.raw("attention.sliding_window_pattern"), list):
+            return [None] * self.layer_count
+        window = self.count("attention.sliding_window", None)
+        return [window if flag else None for flag in self.each_layer("attention.sliding_window_pattern")]
+
     @property
     def original_length(self) -> int:
         return int(self.count("rope.scaling.original_context_length", self.count("context_length")))
@@ -101,8 +108,9 @@ class Keys:
         """A Llama of the file's dimensions, with the changes that make a family."""
         heads = self.heads()
         experts = self.count("expert_count", 0, most=MAX_EXPERTS)
+        rope = self.rope(half_split=half_split)
         plain = Config(
-            layers=(LayerConfig(self.rope(half_split=half_split)),) * self.layer_count,
+            layers=tuple(LayerConfig(rope, window) for window in self.windows()),
             width=self.count("embedding_length"),
             heads=heads,
             context_length=self.count("context_length"),

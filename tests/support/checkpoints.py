@@ -46,6 +46,7 @@ def write_checkpoint(folder, variant="llama", **config):
         "num_key_value_heads": 2,
     }
     sizes |= {"model_type": variant, "rms_norm_eps": 1e-5, "max_position_embeddings": talker.CONTEXT_LENGTH}
+    sizes |= {"head_dim": 16, "vocab_size": len(tokens), "tie_word_embeddings": "output.weight" not in tensors}
     (folder / "config.json").write_text(json.dumps(sizes | config))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": "<|im_end|>", "chat_template": talker.TEMPLATE})

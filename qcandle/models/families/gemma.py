@@ -13,7 +13,7 @@ def _gemma(keys: Keys, *, period: int, window: int | None, local_rope: RopeConfi
     local = LayerConfig(replace(local_rope, base=keys.real("rope.freq_base_swa", local_rope.base)), window)
     # The 27B models scale queries by another size than their heads have, and no key says so.
     size = config.width // config.heads.query if keys.layer_count == layers_of_27b else config.heads.size
-    layers = tuple(local if flag and window else config.layers[0] for flag in is_local)
+    layers = tuple(local if flag and window else LayerConfig(config.layers[0].rope) for flag in is_local)
     return replace(config, layers=layers, query_scale=size**-0.5, embedding_scale=config.width**0.5)
 
 

@@ -1,0 +1,40 @@
+"""Which files make up a checkpoint in transformers' layout."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from qcandle.convert.settings import Settings
+from qcandle.errors import FormatError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_DESCRIPTIONS = (
+    *(CONFIG, "generation_config.json", "chat_template.jinja"),
+    *(*TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
+def is_checkpoint(files: Collection[str]) -> bool:
+    return WEIGHTS in files or WEIGHTS_INDEX in files
+
+
+def named_files(files: Collection[str]) -> list[str]:
+    """Those that conversion knows by name, with the config first. The index names the rest."""
+    return [*(file for file in _DESCRIPTIONS if file in files), WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """As in transformers, a whole file comes before an index."""
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
+        return [WEIGHTS]
+    files = Settings.read(folder / WEIGHTS_INDEX).get("weight_map", dict).values()
+    for file in files:
+        if not isinstance(file, str) or not _stays_inside(file):
+            raise FormatError(f"{WEIGHTS_INDEX} names {file!r}, which is no file of the checkpoint")
+    return sorted(set(files))
+
+
+def _stays_inside(file: str) -> bool:
+    return not (Path(file).anchor or "\\" in file or "\0" in file or ".." in PurePosixPath(file).parts)
