@@ -13,7 +13,7 @@ from qcandle.errors import InputError
 def perplexity(
     model: options.Model,
     text: Annotated[str, Argument(help="A UTF-8 text file; - for standard input.", show_default=False)],
-    against: Annotated[str | None, Option(help="A model to take as the truth, such as the F16 file.")] = None,
+    against: Annotated[str | None, Option(help="A model to take as the truth, in its own precision.")] = None,
     window: Annotated[int, Option("--window", "-c", min=4, help="Tokens in each window.")] = 512,
     windows: Annotated[int | None, Option(min=1, help="Stop after this many.")] = None,
     quiet: options.Quiet = False,
@@ -22,13 +22,16 @@ def perplexity(
     loading: options.Loading,
 ) -> None:
     """Measure how well a model predicts a text, by llama.cpp's method."""
+    from qcandle.convert.sources import resolve
+    from qcandle.cores import thread_count
     from qcandle.generation.perplexity import perplexity as measure
 
     words = console.read_text(text, newline="").removesuffix("\n")
     with console.Reporter(quiet=quiet) as progress:
         models = [loading.load(model, progress)]
         if against is not None:  # as it is: --set and --lora are for the model under test
-            models.append(qcandle.load(against, threads=loading.threads, progress=progress, mmap=loading.mmap))
+            truth = resolve(against, progress, thread_count(loading.threads), original=True)
+            models.append(qcandle.load(truth, threads=loading.threads, progress=progress, mmap=loading.mmap))
         ids = models[0].tokenizer.encode(words)
         if any(other.tokenizer.encode(words) != ids for other in models[1:]):
             raise InputError("the two models tokenize the text differently, so they cannot be compared")

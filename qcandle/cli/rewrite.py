@@ -59,7 +59,7 @@ def quantize(
     importance = read_imatrix(imatrix) if imatrix else None
     overrides = [(_pattern(text), writable(name)) for text, name in settings.pairs(tensor_type, "--tensor-type")]
     with console.Reporter(quiet=quiet) as progress:
-        file = open_source(source, progress)
+        file = open_source(source, progress, original=True)
         progress.clear()
         for pattern, _ in overrides:
             if not any(pattern.search(name) and is_weight_matrix(name, t) for name, t in file.tensors.items()):

@@ -2,29 +2,24 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from qcandle.convert.hyperparameters import translate
-from qcandle.convert.recipes import recipe_named
+from qcandle.convert import layout
+from qcandle.convert.choosing import USUAL_TAGS, choose
 from qcandle.convert.settings import Settings
-from qcandle.errors import AccessError, InputError, MissingError, QcandleError
-from qcandle.files.shards import SHARD_NAME, shard_names
+from qcandle.errors import AccessError, MissingError, QcandleError
 from qcandle.progress import Progress
 from qcandle.storage import cache_folder, replacing
 
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-_USUAL_TAG = "Q4_K_M"
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<selector>.+))?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".ggml", ".bin", ".safetensors")
-_CONVERSION_NEEDS = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(generation_|tokenizer_)?config\.json"
-    r"|tokenizer\.(json|model)|(special_tokens_map|added_tokens)\.json|chat_template\.jinja"
-)
+_TYPE_TAG = re.compile(r"(UD-)?([IT]?Q\d|B?FP?\d\d|(MX|NV)FP4)\w*", re.IGNORECASE)
 
 
 class HubName(NamedTuple):
@@ -43,46 +38,6 @@ class HubName(NamedTuple):
         ):
             return None
         return cls(parts["repository"], parts["revision"] or "main", parts["selector"])
-
-
-def is_converted(file: str) -> bool:
-    """Whether conversion reads a file of this name."""
-    return bool(_CONVERSION_NEEDS.fullmatch(file))
-
-
-def _models(files: Collection[str]) -> dict[str, list[str]]:
-    """Each GGUF model's first file, with all its files."""
-    models = {}
-    for file in sorted(files):
-        if file.lower().endswith(".gguf") and not re.search("mmproj|imatrix.gguf", file.lower()):
-            shard = SHARD_NAME.fullmatch(file)
-            parts = shard_names(shard["stem"], int(shard["count"])) if shard else [file]
-            models[parts[0]] = parts
-    return models
-
-
-def choose(files: Collection[str], selector: str | None, owner: object) -> list[str]:
-    """The files of one GGUF model, or those that conversion needs. Without a selector, the originals come first."""
-    models = _models(files)
-    has_safetensors = _is_conversion(files)
-    if selector and selector in files:
-        return next((parts for parts in models.values() if selector in parts), [selector])
-    tag = re.compile(rf"(^|[-._/]){re.escape(selector or _USUAL_TAG)}(\.gguf$|[-./])", re.IGNORECASE)
-    matching = [first for first in models if tag.search(first)]
-    if not matching and selector:  # such as Q4_K for Q4_K_M
-        matching = [first for first in models if re.search(rf"(^|[-._/]){re.escape(selector)}_", first, re.IGNORECASE)]
-    matching = matching or ([] if selector else list(models))
-    if has_safetensors and not (selector and (matching or selector.endswith(".gguf"))):
-        recipe_named(selector or "Q8_0")  # a mistyped tag should not cost a download
-        return sorted(file for file in files if is_converted(file))
-    if len(matching) == 1:
-        return models[matching[0]]
-    if matching:
-        raise InputError(f"{owner} has several such files; name one of them: {', '.join(matching)}")
-    offer = f"; it has {', '.join(models)}" if models else ""
-    raise MissingError(
-        f"{owner} has no {f'file that matches {selector!r}' if selector else 'GGUF or safetensors'}{offer}"
-    )
 
 
 @contextmanager
@@ -106,42 +61,84 @@ def _explained(name: HubName) -> Iterator[None]:
         raise AccessError(f"{name.repository} is not here, and cannot be fetched from the hub: {reason}") from error
 
 
+def _note_path(kind: str, subject: str) -> Path:
+    return cache_folder() / kind / hashlib.sha256(os.fsencode(subject)).hexdigest()[:32]
+
+
+def _read_note(path: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+def _write_note(path: Path, content: object) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable=False) as out:
+            out.write(json.dumps(content).encode())
+
+
 def _snapshot(name: HubName) -> Path | None:
-    """The revision's folder in the hub library's cache, which holds whatever has been downloaded so far."""
+    """The revision's folder in the hub library's cache, which holds whatever has been downloaded so far.
+
+    The library takes longer to import than qcandle, so its answer is kept until the folders beside that one change.
+    """
     from huggingface_hub import constants
 
-    home = Path(constants.HF_HUB_CACHE) / f"models--{name.repository.replace('/', '--')}"
-    commit = name.revision
-    with suppress(OSError):
-        commit = (home / "refs" / name.revision).read_text().strip()
-    return home / "snapshots" / commit if (home / "snapshots" / commit).is_dir() else None
+    note = _note_path("snapshots", f"{constants.HF_HUB_CACHE}:{name.repository}@{name.revision}")
+    with suppress(OSError, TypeError, ValueError):
+        folder, neighbours = _read_note(note)
+        if sorted(os.listdir(Path(folder).parent)) == neighbours:
+            return Path(folder)
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        folder = snapshot_download(name.repository, revision=name.revision, local_files_only=True, ignore_patterns="*")
+        _write_note(note, [folder, sorted(os.listdir(Path(folder).parent))])
+        return Path(folder)
+    return None
 
 
-def _listing_path(snapshot: Path) -> Path:
-    return cache_folder() / "listings" / hashlib.sha256(bytes(snapshot)).hexdigest()[:32]
+def _kept_listing(snapshot: Path) -> list[str]:
+    listing = _read_note(_note_path("listings", str(snapshot)))
+    return listing if isinstance(listing, list) else []
 
 
-def _cached(name: HubName) -> Path | None:
-    if not (snapshot := _snapshot(name)):
-        return None
-    present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-    listing = present
-    with suppress(OSError, ValueError):  # only the whole listing shows that a tag is ambiguous, or a file still to come
-        listing = set(json.loads(_listing_path(snapshot).read_bytes()))
+def _present(snapshot: Path) -> set[str]:
+    return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+
+
+def _entry(snapshot: Path, files: list[str]) -> Path:
+    return snapshot if layout.is_checkpoint(files) else snapshot / files[0]
+
+
+def _if_complete(name: HubName, snapshot: Path, listing: Collection[str], tags: Sequence[str]) -> Path | None:
     with suppress(QcandleError):
-        files = choose(listing, name.selector, name.repository)
-        has_tokenizer = "config.json" in files and any(file.startswith("tokenizer.") for file in files)
-        if present.issuperset(files) and (has_tokenizer or not _is_conversion(files)):
+        files = choose(listing, name.selector, name.repository, tags)
+        needed = files + layout.weight_files(snapshot) if layout.is_checkpoint(files) else files
+        if all((snapshot / file).is_file() for file in needed):
             return _entry(snapshot, files)
     return None
 
 
-def _is_conversion(files: Collection[str]) -> bool:
-    return WEIGHTS in files or WEIGHTS_INDEX in files
+def _cached(name: HubName, snapshot: Path, tags: Sequence[str]) -> Path | None:
+    """Only the repository's whole listing shows that a tag is ambiguous, or that a file is still to come."""
+    if name.selector and (snapshot / name.selector).is_file() and name.selector.lower().endswith(".gguf"):
+        return _if_complete(name, snapshot, [name.selector], tags)
+    return _if_complete(name, snapshot, _kept_listing(snapshot), tags)
 
 
-def _entry(snapshot: Path, files: list[str]) -> Path:
-    return snapshot if _is_conversion(files) else snapshot / files[0]
+def _best_at_hand(name: HubName, snapshot: Path, tags: Sequence[str]) -> Path | None:
+    """When the hub cannot be asked."""
+    if listing := _kept_listing(snapshot):  # this file nearly always repeats what the tokenizer's others say
+        return _if_complete(name, snapshot, set(listing) - {"added_tokens.json"}, tags)
+    if name.selector and not _TYPE_TAG.fullmatch(name.selector):  # it could be the end of another, as in I-Compact
+        return None
+    present = _present(snapshot)
+    found = _if_complete(name, snapshot, present, tags)
+    if found == snapshot and (layout.CONFIG not in present or present.isdisjoint(layout.TOKENIZERS)):
+        return None
+    return found
 
 
 def _bar(progress: Progress) -> Any:
@@ -158,26 +155,49 @@ def _bar(progress: Progress) -> Any:
     return Bar
 
 
-def fetch(name: HubName, progress: Progress) -> Path:
-    """A GGUF file, or a folder of safetensors. If it is all in the cache, no request is made."""
-    if cached := _cached(name):
-        return cached
-    from huggingface_hub import HfApi, hf_hub_download
+def _download(name: HubName, file: str, progress: Progress) -> Path:
+    """Return the snapshot that the file went into."""
+    from huggingface_hub import hf_hub_download
 
     with _explained(name):
-        listing = [
-            file.rfilename
-            for file in HfApi().model_info(name.repository, revision=name.revision, timeout=30).siblings or []
-        ]
-    files = choose(listing, name.selector, name.repository)
+        path = Path(hf_hub_download(name.repository, file, revision=name.revision, tqdm_class=_bar(progress)))
+    return path.parents[len(PurePosixPath(file).parts) - 1]
+
+
+def _listing(name: HubName) -> list[str]:
+    from huggingface_hub import HfApi
+
+    with _explained(name):
+        found = HfApi().model_info(name.repository, revision=name.revision, timeout=30)
+    return [file.rfilename for file in found.siblings or []]
+
+
+def fetch(name: HubName, progress: Progress, tags: Sequence[str] = USUAL_TAGS) -> Path:
+    """A GGUF file, or a folder of safetensors. If it is known to be all in the cache, no request is made."""
+    snapshot = _snapshot(name)
+    if snapshot and (cached := _cached(name, snapshot, tags)):
+        return cached
+    try:
+        listing = _listing(name)
+    except AccessError:
+        if not (found := snapshot and _best_at_hand(name, snapshot, tags)):
+            raise
+        warnings.warn(f"the hub cannot be asked what else {name.repository} has; using {found}", stacklevel=2)
+        return found
+
+    from qcandle.convert.hyperparameters import translate
+
+    files = choose(listing, name.selector, name.repository, tags)
     for file in files:
-        with _explained(name):
-            path = Path(hf_hub_download(name.repository, file, revision=name.revision, tqdm_class=_bar(progress)))
-        if file == "config.json":  # it comes first, so an unsupported model costs no download either
-            translate(Settings.read(path))
-        snapshot = path.parents[len(PurePosixPath(file).parts) - 1]
-        with suppress(OSError):
-            _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(_listing_path(snapshot), durable=False) as out:
-                out.write(json.dumps(listing).encode())
+        snapshot = _download(name, file, progress)
+        _write_note(_note_path("listings", str(snapshot)), listing)
+        if file == layout.CONFIG:  # it comes first, so an unsupported model costs no download either
+            translate(Settings.read(snapshot / file))
+    assert snapshot
+    if layout.WEIGHTS_INDEX in files:
+        for file in layout.weight_files(snapshot):
+            if file not in listing:
+                raise MissingError(f"{name.repository} has no {file}, which {layout.WEIGHTS_INDEX} names")
+            _download(name, file, progress)
+    _snapshot(name)  # so that the next start finds the note
     return _entry(snapshot, files)

@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from qcandle.convert import hub
+from qcandle.convert import hub, layout
+from qcandle.convert.choosing import ORIGINAL_TAGS, USUAL_TAGS, choose
 from qcandle.convert.recipes import recipe_named
 from qcandle.errors import access_error
 from qcandle.files import model_file
@@ -15,23 +17,23 @@ Source = str | os.PathLike[str]
 _CONVERSION_VERSION = 2  # raise it when the same folder must give another file
 
 
-def _locate(source: Source, progress: Progress) -> tuple[Path, str | None]:
+def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Path, str | None]:
     """A file or a folder of safetensors, and the tag that came with its name."""
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):
-        return hub.fetch(name, progress), name.selector
+        return hub.fetch(name, progress, tags), name.selector
     if os.path.isdir(path):
         try:
-            first = hub.choose(os.listdir(path), None, path)[0]
+            first = choose(os.listdir(path), None, path, tags)[0]
         except PermissionError as error:
             raise access_error("open", path, error) from None
         return path / first if first.lower().endswith(".gguf") else path, None
     return path, None
 
 
-def open_source(source: Source, progress: Progress) -> model_file.ModelFile:
-    """As it is: a folder's weights keep their precision."""
-    path, _ = _locate(source, progress)
+def open_source(source: Source, progress: Progress, *, original: bool = False) -> model_file.ModelFile:
+    """As it is: a folder's weights keep their precision. Of several GGUF files, `original` takes the most precise."""
+    path, _ = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)
     if not os.path.isdir(path):
         return model_file.open(path)
     from qcandle.convert.folder import open_folder
@@ -39,27 +41,38 @@ def open_source(source: Source, progress: Progress) -> model_file.ModelFile:
     return open_folder(path)
 
 
-def resolve(source: Source, progress: Progress, threads: int) -> Path:
-    """A file to run. A folder of safetensors is converted the first time, to Q8_0 unless a tag names a recipe."""
-    path, tag = _locate(source, progress)
-    return _converted(path.resolve(), tag or "Q8_0", progress, threads) if os.path.isdir(path) else path
+def resolve(source: Source, progress: Progress, threads: int, *, original: bool = False) -> Path:
+    """A file to run. Safetensors are converted once: to a tag's recipe, or else to Q8_0 unless `original`."""
+    path, tag = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)
+    if not os.path.isdir(path):
+        return path
+    recipe = None if original and not tag else recipe_named(tag or "Q8_0")
+    return _converted(path.resolve(), recipe, progress, threads)
 
 
-def _converted(folder: Path, tag: str, progress: Progress, threads: int) -> Path:
-    recipe = recipe_named(tag)
-    inputs = [path for path in sorted(folder.iterdir()) if hub.is_converted(path.name)]
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
+def _converted(folder: Path, recipe: str | None, progress: Progress, threads: int) -> Path:
+    """Without a recipe, each tensor keeps its type."""
+    try:
+        inputs = [folder / file for file in layout.named_files(os.listdir(folder)) + layout.weight_files(folder)]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
+    except OSError as error:
+        raise access_error("read", folder, error) from None
     key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps)).encode()).hexdigest()[:16]
-    target = cache_folder() / "converted" / f"{key}-{recipe}.gguf"
+    target = cache_folder() / "converted" / f"{key}-{recipe or 'original'}.gguf"
     if not os.path.exists(target):
         from qcandle.convert.folder import open_folder
-        from qcandle.convert.retype import quantized
+        from qcandle.convert.retype import quantized, retyped
         from qcandle.files.gguf_writer import save
 
-        contents = quantized(open_folder(folder), recipe, progress=progress, threads=threads)
+        file = open_folder(folder)
+        if recipe:
+            tensors, metadata = quantized(file, recipe, progress=progress, threads=threads)
+        else:
+            tensors = retyped(file.tensors, {}, progress=progress)
+            metadata = dict(file.metadata)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise access_error("keep the converted model (set QCANDLE_CACHE_DIR) in", target.parent, error) from None
-        save(target, *contents)
+        save(target, tensors, metadata)
     return target

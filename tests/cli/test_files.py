@@ -151,6 +151,22 @@ def test_perplexity_scores_the_second_half_of_each_window(talker_path, tmp_path)
     fails("perplexity", talker_path, tmp_path / "text", saying="450 tokens")
 
 
+def test_perplexity_against_a_folder_uses_its_own_precision(tmp_path):
+    exact = tiny.write(tmp_path / "exact", *write_checkpoint(tmp_path / "hf"))
+    (tmp_path / "text").write_bytes(bytes(np.random.default_rng(0).integers(65, 91, 200).tolist()))
+    command = ("perplexity", tmp_path / "hf", tmp_path / "text", "--window", 200, "--json", "--against")
+    found, expected = (json.loads(run(*command, truth).stdout) for truth in (tmp_path / "hf", exact))
+    assert found["kl_divergence"] == pytest.approx(expected["kl_divergence"], rel=0.02)
+    assert found["kl_divergence"] > 1e-5
+
+
+def test_quantize_starts_from_the_most_precise_file_of_a_folder(tmp_path):
+    for kind in ("F16", "Q8_0"):
+        tiny.write(tmp_path / f"m-{kind}.gguf", *talker.contents(), matrices=kind)
+    done = run("quantize", tmp_path, tmp_path / "out", "--type", "Q4_0")
+    assert (done.returncode, "already quantized" in done.stderr) == (0, False)
+
+
 @pytest.mark.parametrize("number", [0, 1])
 def test_a_shard_rewritten_onto_itself_keeps_its_set_whole(tmp_path, number):
     metadata, weights = talker.contents()

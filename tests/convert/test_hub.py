@@ -8,10 +8,10 @@ from urllib.parse import urlparse
 
 import pytest
 from support.checkpoints import write_checkpoint
-from support.processes import fails, run
+from support.processes import fails, run, run_python
 
 import qcandle
-from qcandle.convert.hub import choose
+from qcandle.convert.choosing import choose
 
 COMMIT = "a" * 40
 
@@ -115,3 +115,59 @@ def test_tags_match_whole_words():
         "m.f16.gguf",
         *["m-Q4_K_M.gguf"] * 2,
     ]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "chosen"),
+    [
+        ("q-7b-q4_k_m.gguf q-7b-q4_k_m-00001-of-00002.gguf q-7b-q4_k_m-00002-of-00002.gguf q-7b-q8_0.gguf", None, 0),
+        ("G-Q8_0/G-Q8_0-00001-of-00002.gguf G-Q8_0/G-Q8_0-00002-of-00002.gguf G-Q8_0.gguf", "Q8_0", 2),
+        ("dflash-G-Q8_0.gguf MTP/mtp-G-Q8_0.gguf G-mtp-Q8_0.gguf mmproj-G-Q8_0.gguf G-Q8_0.gguf", "Q8_0", 4),
+        ("mtp-G-Q4_K_M.gguf G-BF16.gguf G-Q4_0.gguf G-Q8_0.gguf", None, 3),
+        ("G-MTP-Q4_K_M.gguf G-MTP-Q8_0.gguf", None, 0),
+        ("g-mtp-q4_k_m.gguf g-mtp-q8_0.gguf", None, 0),
+    ],
+)
+def test_one_model_among_a_repositorys_files(files, tag, chosen):
+    assert choose([".gitattributes", "README.md", *files.split()], tag, "") == [files.split()[chosen]]
+
+
+def download_elsewhere(hub, repository, *files):
+    """As another program would."""
+    script = f"import huggingface_hub\nfor file in {files}: huggingface_hub.hf_hub_download({repository!r}, file)"
+    assert run_python("-c", script, env=hub.env).returncode == 0
+    hub.requests.clear()
+
+
+def test_shards_that_only_the_index_names_are_fetched(hub):
+    folder = hub.root / "me/published"
+    (folder / "model.safetensors").rename(folder / "weights-1.safetensors")
+    (folder / "consolidated.safetensors").write_bytes(b"the same weights again")
+    index = {"weight_map": {"lm_head.weight": "weights-1.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "output.weight" in run("inspect", "me/published", env=hub.env).stdout
+    assert not any("consolidated" in request for request in hub.requests)
+
+
+def test_a_checkpoint_that_another_program_began_is_completed(hub):
+    download_elsewhere(hub, "me/published", "config.json", "tokenizer.json", "model.safetensors")
+    assert "<|im_start|>" in run("tokenize", "me/published", "hi", "--chat", env=hub.env).stdout
+
+
+def test_what_another_program_fetched_does_not_decide_a_tag(hub):
+    for name in ("m-Compact.gguf", "m-I-Compact.gguf"):
+        (hub.root / "me/quants" / name).write_bytes((hub.root / "me/quants/a.Q5_0.gguf").read_bytes())
+    download_elsewhere(hub, "me/quants", "m-I-Compact.gguf", "m-Q4_K_M.gguf")
+    assert run("inspect", "me/quants:m-I-Compact.gguf", env=hub.env).returncode == 0
+    assert hub.requests == []
+    fails("inspect", "me/quants:COMPACT", env=hub.env, saying="m-Compact.gguf, m-I-Compact.gguf")
+
+    offline = hub.env | {"HF_HUB_OFFLINE": "1"}
+    fails("inspect", "me/quants:COMPACT", env=offline, saying="cannot be fetched")
+    done = run("inspect", "me/quants", env=offline)
+    assert (done.returncode, "m-Q4_K_M.gguf" in done.stderr) == (0, True)
+
+
+def test_a_cached_name_does_not_import_the_hubs_client(hub):
+    script = "import sys, qcandle; qcandle.load('me/quants'); print('huggingface_hub.file_download' in sys.modules)"
+    assert [run_python("-c", script, env=hub.env).stdout for _ in range(2)] == ["True\n", "False\n"]
