@@ -14,6 +14,7 @@ class Yarn(NamedTuple):
     original_length: int
     fast: float
     slow: float
+    whole_pairs: bool = True  # the blend between the two begins and ends at a pair
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,15 @@ class RopeConfig:
         plain = self.base ** (-pair / len(pair))
         scaled_share = np.ones(len(pair))
         if self.yarn:
-            fast, slow = (
-                len(pair) * log(self.yarn.original_length / (2 * pi * n)) / log(self.base) for n in self.yarn[1:]
+            first, last = (
+                len(pair) * log(self.yarn.original_length / (2 * pi * turns)) / log(self.base)
+                for turns in (self.yarn.fast, self.yarn.slow)
             )
-            first = max(0, floor(fast))
-            last = min(self.dimensions - 1, ceil(slow))
+            if self.yarn.whole_pairs:
+                first = floor(first)
+                last = ceil(last)
+            first = max(0, first)
+            last = min(self.dimensions - 1, last)
             scaled_share = np.clip((pair - first) / max(0.001, last - first), 0, 1)
         return np.asarray(plain * (1 - scaled_share + scaled_share / self.scale))
 

@@ -102,7 +102,8 @@ class Keys:
         growth = 0.1 * log(max(scale, 1))
         damping = self.real("rope.scaling.yarn_log_multiplier", 0.0)
         magnitude = rope.magnitude * (1 + growth) / (1 + growth * damping)
-        return replace(rope, yarn=Yarn(self.original_length, *turns), magnitude=magnitude)
+        whole_pairs = setting(self._metadata, f"{self._prefix}rope.scaling.yarn_truncate", bool, True)
+        return replace(rope, yarn=Yarn(self.original_length, *turns, whole_pairs), magnitude=magnitude)
 
     def config(self, *, half_split: bool = False, layer_norm: bool = False, **changes: Any) -> Config:
         """A Llama of the file's dimensions, with the changes that make a family."""
