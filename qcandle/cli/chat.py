@@ -30,7 +30,8 @@ class Conversation:
     def _fitted(self, question: dict[str, str]) -> list[int]:
         """The prompt, less as many of the oldest turns as leaves room to answer."""
         length = self._context.max_length
-        most = length - min(self._options.get("max_tokens") or _ROOM_FOR_ANSWER, length // 4)
+        max_tokens = self._options.get("max_tokens") or 0
+        most = length - min(max_tokens if max_tokens > 0 else _ROOM_FOR_ANSWER, length // 4)
         for dropped in range(0, len(self.turns) + 1, 2):
             ids = self._model._encode([*self._opening, *self.turns[dropped:], question], self._options)
             if len(ids) <= most:

@@ -77,7 +77,9 @@ class Loading:
 
 @dataclasses.dataclass
 class Generating:
-    max_tokens: Annotated[int | None, Option("--max-tokens", "-n", min=0, help="Default: until the turn ends.")] = None
+    max_tokens: Annotated[
+        int | None, Option("--max-tokens", "-n", min=-1, help="Default, or -1: until the turn ends.")
+    ] = None
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None
     template_var: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Such as enable_thinking=false.")] = None
     json_schema: Annotated[
@@ -90,7 +92,7 @@ class Generating:
     min_p: Annotated[float | None, _sampling("0 for no limit.", min=0, max=1)] = None
     repeat_penalty: Annotated[float | None, _sampling("1 for none.", min=0)] = None
     repeat_last_n: Annotated[int | None, _sampling("How far back the penalty looks.", min=-1)] = None
-    seed: Annotated[int | None, _sampling("Makes the answer repeatable.")] = None
+    seed: Annotated[int | None, _sampling("Makes the answer repeatable; -1 for a random one.")] = None
 
     def options(self) -> "Options":
         given: Any = dataclasses.asdict(self)

@@ -12,6 +12,7 @@ from qcandle.generation.stopping import StopFilter
 from qcandle.text.tokenizer import Detokenizer, Tokenizer, checked_ids
 
 FinishReason = Literal["stop", "length", "cancelled"]
+NO_LIMIT = -1  # as `max_tokens`, for llama.cpp's clients
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Answer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], room: int, options: Options) -> None:
         max_tokens = options.get("max_tokens")
         stop = options.get("stop")
-        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 0):
-            raise InputError(f"max_tokens must be a whole number of 0 or more, not {max_tokens!r}")
+        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < NO_LIMIT):
+            raise InputError(f"max_tokens must be a whole number of 0 or more, or -1 for no limit, not {max_tokens!r}")
         stops = (
             [] if stop is None else list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
         )
@@ -40,7 +41,7 @@ class Answer:
         self._stop_ids.update(checked_ids((s for s in stops if not isinstance(s, str)), len(tokenizer)))
         self._filter = StopFilter(texts)
         self._detokenizer = Detokenizer(tokenizer, after=prompt)
-        self.limit = room if max_tokens is None else min(room, max_tokens)
+        self.limit = room if max_tokens is None or max_tokens == NO_LIMIT else min(room, max_tokens)
         self._pieces: list[str] = []
         self.prompt = prompt
         self.tokens = list[int]()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qcandle.errors import FormatError, InputError
 from qcandle.generation.selection import RANDOM_BITS, Selector
 
+FRESH_SEED = -1  # as in llama.cpp
 _FILE_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}
 _RULES = {  # (kind, least, greatest, in words)
     "temperature": (Real, 0, 1e30, "a number of 0 or more"),
@@ -61,10 +62,23 @@ class Sampling:
         return replace(self, **given)
 
 
+def _randomness(seed: int | None) -> random.Random:
+    if seed is None or seed == FRESH_SEED:
+        return random.Random()
+    return random.Random(int(seed) if seed >= 0 else hex(seed))  # given an integer, Python would drop its sign
+
+
+def nth_seed(seed: int | None, index: int) -> int | None:
+    """For one of several answers to a prompt. Counting away from zero never meets `FRESH_SEED`."""
+    if seed is None or seed == FRESH_SEED:
+        return seed
+    return seed + index if seed >= 0 else seed - index
+
+
 class Sampler:
     def __init__(self, settings: Sampling, vocabulary_size: int) -> None:
         self._settings = settings
-        self._random = random.Random(None if settings.seed is None else int(settings.seed))
+        self._random = _randomness(settings.seed)
         top_k = 1 if settings.temperature == 0 else settings.top_k if settings.top_k > 0 else vocabulary_size
         self._select = Selector(min(int(top_k), vocabulary_size), settings.top_p, settings.min_p, settings.temperature)
 

@@ -14,6 +14,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from qcandle.errors import InputError, QcandleError
 from qcandle.generation import scoring
 from qcandle.generation.request import Request
+from qcandle.generation.sampling import nth_seed
 from qcandle.model import Model
 from qcandle.runtime.context import Context
 from qcandle.server import schemas, tools
@@ -52,7 +53,7 @@ class Endpoints:
             for index in range(body.n or 1):
                 own: Any = options | {
                     "context": self._new_context(),
-                    "seed": None if body.seed is None else body.seed + index,
+                    "seed": nth_seed(body.seed, index),
                 }
                 requests.append(self._model._request(ids, own))
         return requests

@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from qcandle.errors import InputError
+from qcandle.generation.answer import NO_LIMIT
 
 MAX_CHOICES = 256
 MAX_EMBEDDINGS = 2048
 MAX_ALTERNATIVES = 20
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
 _PASSED_ON = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "logit_bias"),
@@ -42,7 +44,7 @@ class StreamOptions(BaseModel):
 
 
 class Generation(Body):
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: TokenLimit | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -106,7 +108,7 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
 
 class ChatBody(Generation):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: dict[str, Any] | None = None

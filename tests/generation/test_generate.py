@@ -99,7 +99,7 @@ def test_a_full_context_ends_the_answer(model):
         {"temperature": np.nan},
         {"top_p": 2},
         {"top_k": 1.5},
-        {"max_tokens": -1},
+        {"max_tokens": -2},
         {"stop": ""},
         {"stop": [999]},
         {"logit_bias": {999: 1}},
