@@ -2,10 +2,12 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcandle.errors import InputError
+from qcandle.text.nesting import check_nesting
 
 Message = Mapping[str, Any]
 
@@ -13,7 +15,7 @@ Message = Mapping[str, Any]
 def _text(part: Any) -> str:
     text = part.get("text") if isinstance(part, Mapping) else part
     if not isinstance(text, str):
-        raise InputError(f"a message's content must be text, not {repr(part)[:60]}")
+        raise InputError(f"a message's content must be text, not {reprlib.repr(part)}")
     return text
 
 
@@ -24,7 +26,7 @@ def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
     copies = []
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f'a message needs a "role": {repr(message)[:60]}')
+            raise InputError(f'a message needs a "role": {reprlib.repr(message)}')
         content = message.get("content")
         if content is None and message.get("tool_calls"):
             content = ""
@@ -41,12 +43,17 @@ class Disguise:
         self._mark = f"{int.from_bytes(os.urandom(12))}"  # digits survive any filter
         self._hidden: list[str] = []
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, variables: Mapping[str, Any]) -> Any:
+        for name, value in variables.items():
+            check_nesting(value, f"the chat template's {name!r}")
+        return self._hide(variables)
+
+    def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._controls.sub(self._stand_in, value)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
-        return [self.hide(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _stand_in(self, found: re.Match[str]) -> str:
         self._hidden.append(found[0])
