@@ -1,26 +1,21 @@
 """Chat templates, in a sandbox with the filters and functions that transformers gives them."""
 
 import json
-import sys
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from types import FrameType
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qcandle.errors import FormatError, InputError, QcandleError
+from qcandle.text.template_budget import Budget
+from qcandle.text.template_sandbox import BUDGET, Sandbox
 
-MAX_SECONDS = 5
-MAX_CHARACTERS = 1 << 27
+MAX_SOURCE_CHARACTERS = 500_000
 
 
 class _GenerationTag(Extension):
@@ -33,22 +28,12 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
-            too_large = left.bit_length() * (right if operator == "**" else 1) > 4096
-        else:
-            sizes = [len(x) if isinstance(x, str | list | tuple) else x for x in (left, right)]
-            too_large = all(isinstance(size, int) for size in sizes) and sizes[0] * sizes[1] > MAX_CHARACTERS
-        if too_large:
-            raise SecurityError(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
-
-
 def _refuse(message: str) -> NoReturn:
     raise InputError(f"the chat template refuses these messages: {message}")
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -57,43 +42,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> Template:
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols], optimized=False)
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    return sandbox.from_string(source)
-
-
-@contextmanager
-def _time_limit() -> Iterator[None]:
-    """Jinja's sandbox lets a template loop for ever, so look at the clock on each of its lines."""
-    deadline = time.monotonic() + MAX_SECONDS
-    previous = sys.gettrace()
-
-    def watch(frame: FrameType, *_: object) -> Any:
-        if time.monotonic() > deadline:
-            raise SecurityError(f"it ran for more than {MAX_SECONDS} seconds")
-        return watch if frame.f_code.co_filename == "<template>" else None
-
-    sys.settrace(watch)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise SecurityError(f"it has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}")
+    functions: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": _now}
+    return Sandbox([_GenerationTag, loopcontrols], {"tojson": _to_json}, functions).metered_template(source)
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
+    token = BUDGET.set(Budget(variables))
     try:
-        template = _compiled(source)
-        pieces = []
-        size = 0
-        with _time_limit():
-            for piece in template.generate(variables):
-                pieces.append(piece)
-                size += len(piece)
-                if size > MAX_CHARACTERS:
-                    raise SecurityError(f"it wrote more than {MAX_CHARACTERS} characters")
-        return "".join(pieces)
+        return _compiled(source).render(variables)
     except QcandleError:
         raise
     except Exception as error:  # a template can raise anything
         raise FormatError(f"the chat template failed ({error}); a plain prompt (--raw) needs no template") from None
+    finally:
+        BUDGET.reset(token)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support import talker
 
 from qcandle import QcandleError, Tokenizer, load
-from qcandle.text import template
+from qcandle.text import template_budget
 from qcandle.text.tokenizer import Detokenizer
 
 CASES = Path(__file__).parents[3] / "shared" / "vocab"  # llama.cpp's ggml-vocab-* files, if they are at hand
@@ -131,7 +131,7 @@ def test_what_transformers_gives_templates():
     ],
 )
 def test_a_hostile_or_broken_template_fails_alone(source, monkeypatch):
-    monkeypatch.setattr(template, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(template_budget, "MAX_SECONDS", 0.2)
     tokenizer = Tokenizer(talker.byte_pair_keys() | {"tokenizer.chat_template": source})
     with pytest.raises(QcandleError, match="chat template failed"):
         tokenizer.encode_chat(HI)
