@@ -103,7 +103,7 @@ class Generating:
                 given["json_schema"] = json.loads(
                     schema if schema.lstrip().startswith("{") else console.read_text(schema)
                 )
-            except json.JSONDecodeError as error:
+            except (json.JSONDecodeError, RecursionError) as error:
                 raise InputError(f"the JSON Schema is not valid JSON: {error}") from None
         return given
 

@@ -24,6 +24,8 @@ def parsed(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
+    except RecursionError:
+        raise InputError("a value on the command line is nested too deep") from None
 
 
 def metadata_changes(

@@ -19,17 +19,18 @@ class Chooser:
         bias = options.get("logit_bias") or {}
         if not isinstance(bias, Mapping) or not all(isinstance(b, Real) and b < np.inf for b in bias.values()):
             raise InputError("logit_bias maps token ids to numbers, or to -inf to ban a token")
-        self._biased = checked_ids(bias, vocabulary_size)
+        self._biased = np.array(checked_ids(bias, vocabulary_size), np.int64)
         self._biases = np.array(list(bias.values()), np.float64)
         self._constraint = None
         if (schema := options.get("json_schema")) is not None:
             from qcandle.generation.constraint import SchemaConstraint
 
-            self._constraint = SchemaConstraint(tokenizer, schema)
+            # The server brings its own, so as to `prepare` it between steps.
+            self._constraint = schema if isinstance(schema, SchemaConstraint) else SchemaConstraint(tokenizer, schema)
 
     def __call__(self, logits: Logits, text: list[int], generated: list[int]) -> int:
         """`logits` are changed. `text` is all the tokens so far."""
-        if self._biased:
+        if len(self._biased):
             logits[self._biased] += self._biases
         self._sampler.penalize(logits, text, generated)
         if self._processor:
