@@ -28,6 +28,7 @@ from qcandle.runtime.context import Context, shared_length
 from qcandle.runtime.loading import load_runner
 from qcandle.runtime.runner import Runner
 from qcandle.tensor.qtensor import QTensor, from_array
+from qcandle.text.length import check_length
 from qcandle.text.messages import Message
 from qcandle.text.tokenizer import Tokenizer
 
@@ -72,12 +73,23 @@ class Model:
             raise InputError("the model is closed")
         return Context(self._runner, max_length)
 
-    def _encode(self, prompt: Prompt, options: Options) -> list[Any]:
+    def _encode(
+        self, prompt: Prompt, options: Options, max_length: int | None = None, *, is_continued: bool = False
+    ) -> list[Any]:
+        """A text that `is_continued` gets no EOS. One that is far over `max_length` is refused early."""
+
+        def check(text: str) -> None:
+            if max_length:
+                check_length(self.tokenizer, max_length, text)
+
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, parse_special=bool(options.get("parse_special")))
+            check(prompt)
+            parse_special = bool(options.get("parse_special"))
+            ids = self.tokenizer.encode(prompt, add_special=not is_continued, parse_special=parse_special)
+            return self.tokenizer._opened(ids)
         items = _listed(prompt, "a prompt is a str, a list of ids or a list of messages")
         if items and isinstance(items[0], Mapping):
-            return self.tokenizer._encode_chat(items, options.get("template_variables") or {})
+            return self.tokenizer._encode_chat(items, options.get("template_variables") or {}, check)
         return items
 
     def _request(self, prompt: Prompt, options: Options) -> Request:
@@ -86,7 +98,8 @@ class Model:
         context = options.get("context") or self.context()
         if not isinstance(context, Context) or context._runner is not self._runner:
             raise InputError("context= must come from this model's `context()`")
-        return Request(context, self._encode(prompt, options), self.tokenizer, self._sampling, options)
+        ids = self._encode(prompt, options, context.max_length, is_continued=True)
+        return Request(context, ids, self.tokenizer, self._sampling, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Bad arguments raise here; the work starts with the first piece."""
@@ -105,7 +118,8 @@ class Model:
         """What `generate` would give for each, with up to `parallel` of them sharing every step."""
         if options.get("context"):
             raise InputError("generate_many takes no context=: each prompt needs its own")
-        encoded = [self._encode(prompt, options) for prompt in _listed(prompts, "prompts is a list")]
+        prompts = _listed(prompts, "prompts is a list")
+        encoded = [self._encode(prompt, options, self.context_length, is_continued=True) for prompt in prompts]
         for ids in encoded:
             self.context()._checked(ids, 0)
         answers = []

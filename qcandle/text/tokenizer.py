@@ -121,7 +121,9 @@ class Tokenizer:
         """Only the template can write control tokens: in messages and variables, their text stays text."""
         return self._encode_chat(messages, {**template_variables, "add_generation_prompt": add_generation_prompt})
 
-    def _encode_chat(self, messages: Sequence[Message], template_variables: Mapping[str, Any]) -> list[int]:
+    def _encode_chat(
+        self, messages: Sequence[Message], template_variables: Mapping[str, Any], check: Callable[[str], object] = len
+    ) -> list[int]:
         with no_fork:
             from qcandle.text.template import render
 
@@ -136,6 +138,7 @@ class Tokenizer:
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
         text = render(source, variables | disguise.hide(given | {"messages": plain(messages)}))
+        check(disguise.reveal(text))
         return self._opened(self._encode(text, self._specials, disguise.reveal))
 
     def _piece(self, token: int, special: bool) -> bytes:
