@@ -9,8 +9,10 @@ from typer import Argument
 
 import qcandle
 from qcandle.cli import console, options
+from qcandle.cli.fingerprint import fingerprint
 from qcandle.cli.journal import Journal
 from qcandle.errors import InputError, QcandleError, access_error
+from qcandle.text.nesting import check_nesting
 
 if TYPE_CHECKING:
     from qcandle.generation.request import Request
@@ -43,7 +45,15 @@ def _entry(line: bytes) -> dict[str, Any]:
         raise InputError(f"the line is not valid JSON in UTF-8: {error}") from None
     if not isinstance(entry, dict):
         raise InputError('a line must be an object with a "prompt" or "messages"')
+    check_nesting(entry, "the line")
     return entry
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 3.0 in a column that has gaps."""
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _prompt(model: "qcandle.Model", entry: dict[str, Any], system: str | None, raw: bool) -> Any:
@@ -53,7 +63,7 @@ def _prompt(model: "qcandle.Model", entry: dict[str, Any], system: str | None, r
         return options.as_prompt(model, entry["prompt"], system, raw)
     if entry.get("prompt") is None and not isinstance(entry["messages"], list):
         raise InputError('"messages" must be a list')
-    return entry.get("messages") or entry.get("prompt") or []
+    return entry.get("messages") or _whole(entry.get("prompt")) or []
 
 
 def batch(
@@ -72,9 +82,13 @@ def batch(
     loading: options.Loading,
 ) -> None:
     """Answer every line of a JSON Lines file. After a kill, the same command goes on where it stopped."""
+    from qcandle.convert.sources import resolve
+    from qcandle.cores import thread_count
     from qcandle.generation.batching import run_all
 
     lines = _lines(source)
+    if out.exists() and out.samefile(source):
+        raise InputError(f"{out} is the input; choose another file for the output")
     defaults = generating.options()
     failures = 0
     origins: dict[Request, tuple[int, dict[str, Any]]] = {}
@@ -92,7 +106,7 @@ def batch(
             try:
                 entry = _entry(lines[number])
                 label = {key: entry[key] for key in ("id", "custom_id") if key in entry}
-                given: Any = defaults | {key: entry[key] for key in _PER_LINE if entry.get(key) is not None}
+                given: Any = defaults | {key: _whole(entry[key]) for key in _PER_LINE if entry.get(key) is not None}
                 given["context"] = loaded.context(max_length=context_length)
                 request = loaded._request(_prompt(loaded, entry, system, raw), given)
             except QcandleError as error:
@@ -102,10 +116,16 @@ def batch(
                 yield request
 
     with console.Reporter(quiet=quiet) as progress:
-        loaded = loading.load(model, progress)
+        path = resolve(model, progress, thread_count(loading.threads))
+        loaded = loading.load(str(path), progress)
         options.as_prompt(loaded, "?", system, raw)  # a bad flag is the run's error, not every line's
         loaded._request([0], defaults | {"context": loaded.context(max_length=context_length)})
-        journal = Journal(out, lines)
+        read: dict[str, Any] = {"system": system, "raw": raw or None, "context_length": context_length}
+        read["json_schema"] = defaults["json_schema"]
+        read["chat_template"] = loading.chat_template and loaded.tokenizer.chat_template
+        journal = Journal(out, lines, fingerprint(path, loading, generating, read))
+        if journal.unchecked:
+            console.notice(f"warning: {journal.unchecked} earlier answers do not record their model and settings")
         earlier = len(journal.records)
         progress("answer", earlier, len(lines))
         for request, error in run_all(requests(), parallel):
