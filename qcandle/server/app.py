@@ -17,7 +17,7 @@ from qcandle.errors import QcandleError
 from qcandle.model import Model
 from qcandle.server import schemas
 from qcandle.server.endpoints import Endpoints, Start, error_body
-from qcandle.server.engine import Engine, Job
+from qcandle.server.engine import Client, Engine, Job
 
 _KINDS = {
     401: ("authentication_error", "invalid_api_key"),
@@ -25,6 +25,7 @@ _KINDS = {
     503: ("server_error", None),
 }
 _BODY_SECONDS = 60
+_LEAST_STRUCTURE = 1 << 18
 
 
 class Limits(NamedTuple):
@@ -41,7 +42,7 @@ def _explain(_: Request, error: Exception) -> Response:
         status = error.status_code
         message = error.detail
     elif isinstance(error, ValidationError):
-        first = error.errors()[0]
+        first = error.errors(include_input=False)[0]
         message = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
     elif isinstance(error, MemoryError):
         status = 503
@@ -72,25 +73,27 @@ class _Door:
             raise HTTPException(408, f"the request did not arrive within {_BODY_SECONDS} seconds") from None
         if size > self._limits.body_bytes:
             raise HTTPException(413, f"the request has {size} bytes, and the limit is {self._limits.body_bytes}")
+        # Parsing holds the GIL, and these bytes cost it most. No context holds a text that has so many of them.
+        most = max(_LEAST_STRUCTURE, self._limits.body_bytes // 32)
+        if sum(map(body.count, b"[{:")) > most:
+            raise HTTPException(413, f"the request has more than {most} of the characters [, {{ and :")
         return body
 
     async def admit(
         self, request: Request, kind: type[schemas.Body], handle: Callable[[Any, Start], Awaitable[Response]]
     ) -> Response:
         body = await self._body(request)
-        jobs = list[Job]()
+        client = Client()
         if len(self.inside) >= self._limits.parallel + self._limits.queue:
             raise HTTPException(429, f"{len(self.inside)} requests are running or waiting, which is the limit")
 
         async def watch() -> None:
             await request.receive()  # the body is all read, so the next message is the end
-            for job in jobs:
-                job.is_cancelled = True
+            client.has_left = True
 
         def start(new: Sequence[Job]) -> None:
             for job in new:
-                job.is_cancelled = watcher.done()
-                jobs.append(self._engine.submit(job))
+                self._engine.submit(job, client)
 
         watcher = asyncio.create_task(watch())
         self.inside.add(watcher)

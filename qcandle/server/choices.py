@@ -1,26 +1,32 @@
 """An answer in the shapes of OpenAI's two APIs, whole or in parts."""
 
 from collections.abc import AsyncIterator
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+from qcandle.generation.constraint import SchemaConstraint
 from qcandle.generation.logprobs import TokenLogprob
 from qcandle.generation.request import Request
 from qcandle.generation.stopping import StopFilter
 from qcandle.server import tools
 from qcandle.server.engine import Job
+from qcandle.server.offsets import Offsets
 from qcandle.server.schemas import Function
 from qcandle.text.tokenizer import Tokenizer
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
+class Echo(NamedTuple):
+    text: str
+    offsets: list[int]  # of the prompt's tokens in it, if log-probabilities are wanted
+
+
 class Choice:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, request: Request, constraint: SchemaConstraint | None, tokenizer: Tokenizer) -> None:
         self.index = index
         self.answer = request.answer
         self._tokenizer = tokenizer
-        self.job = Job(request)
+        self.job = Job(request, constraint)
         self.jobs = [self.job]
 
     def _text(self, token: int) -> str:
@@ -45,15 +51,15 @@ class Choice:
 class TextChoice(Choice):
     """With `echo`, `prompt_scores` is the job that gives the prompt's log-probabilities."""
 
-    echo: str | None = None
+    echo: Echo | None = None
     prompt_scores: Job | None = None
-    _offset = 0
 
-    def _part(self, text: str, entries: list[TokenLogprob], reason: str | None = None) -> dict[str, Any]:
+    def _part(
+        self, text: str, entries: list[TokenLogprob], offsets: list[int], reason: str | None = None
+    ) -> dict[str, Any]:
         logprobs = None
         if self.answer.logprobs is not None:
             texts = [self._text(entry.token) for entry in entries]
-            *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
             scores = [max(e.logprob, _LEAST_LOGPROB) if e.logprob <= 0 else None for e in entries]
             tops = [
                 {self._text(t): max(p, _LEAST_LOGPROB) for t, p in reversed(e.top.items())} if e.logprob <= 0 else None
@@ -65,14 +71,16 @@ class TextChoice(Choice):
     async def parts(self) -> AsyncIterator[dict[str, Any]]:
         if self.echo is not None:
             first = TokenLogprob(self.answer.prompt[0], float("nan"), {})  # nothing predicts it
-            yield self._part(
-                self.echo, [first, *[entry async for entry in self.prompt_scores]] if self.prompt_scores else []
-            )
+            entries = [first, *[entry async for entry in self.prompt_scores]] if self.prompt_scores else []
+            yield self._part(self.echo.text, entries, self.echo.offsets)
+        offsets = Offsets(self._tokenizer, len(self.echo.text) if self.echo else 0, self.answer.prompt)
         async for piece, entries in self._pieces():
-            yield self._part(piece, entries)
+            yield self._part(piece, entries, [offsets.add(entry.token) for entry in entries])
         # Evaluation clients drop the last entry of an echo unseen, so the token that ended the turn must have one.
         ending = [self.answer.ending] if self.answer.ending and self.echo is not None else []
-        yield self._part("", ending, self.answer.finish_reason or "stop")
+        yield self._part(
+            "", ending, [offsets.add(entry.token) for entry in ending], self.answer.finish_reason or "stop"
+        )
 
     async def whole(self) -> dict[str, Any]:
         parts = [part async for part in self.parts()]

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import copy
 import json
 import os
 import time
@@ -9,26 +10,37 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import numpy as np
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 
 from qcandle.errors import InputError, QcandleError
 from qcandle.generation import scoring
+from qcandle.generation.constraint import SchemaConstraint
 from qcandle.generation.request import Request
 from qcandle.generation.sampling import nth_seed
 from qcandle.model import Model
 from qcandle.runtime.context import Context
 from qcandle.server import schemas, tools
-from qcandle.server.choices import ChatChoice, Choice, TextChoice
+from qcandle.server.choices import ChatChoice, Choice, Echo, TextChoice
 from qcandle.server.engine import Job
+from qcandle.server.offsets import Offsets, offsets_in_source
 
 Start = Callable[[Sequence[Job]], None]  # hands jobs to the engine, for as long as the client is there
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SCORES_IN_TURN = 64
 
 
 def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> dict[str, Any]:
     readable = message.encode("utf-8", "backslashreplace").decode()
     return {"error": {"message": readable, "type": kind, "param": None, "code": code}}
+
+
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _with_list(fields: dict[str, Any], key: str, items: list[bytes]) -> Response:
+    """The items are JSON already: encoding millions of numbers in one call would hold the GIL for seconds."""
+    opening = _as_json(fields | {key: []}).removesuffix(b"]}")
+    return Response(opening + b",".join(items) + b"]}", media_type="application/json")
 
 
 def _usage(choices: Sequence[Choice], per_prompt: int) -> dict[str, Any]:
@@ -45,18 +57,28 @@ class Endpoints:
         self._name = name
         self._new_context = new_context
 
-    def _requests(self, prompts: list[Any], body: schemas.Generation, options: dict[str, Any]) -> list[Request]:
-        """`n` for each prompt. This tokenizes, so it runs off the event loop."""
+    def _requests(
+        self, prompts: list[Any], body: schemas.Generation, options: Any
+    ) -> list[tuple[Request, SchemaConstraint | None]]:
+        """`n` for each prompt. This tokenizes and compiles, so it runs off the event loop."""
+        max_length = self._new_context().max_length
+        schema = options["json_schema"]
+        unused = None if schema is None else SchemaConstraint(self._model.tokenizer, schema)
         requests = []
         for prompt in prompts:
-            ids = self._model._encode(prompt, options)  # type: ignore[arg-type]
+            ids = self._model._encode(prompt, options, max_length, is_continued=True)
             for index in range(body.n or 1):
-                own: Any = options | {
-                    "context": self._new_context(),
-                    "seed": nth_seed(body.seed, index),
-                }
-                requests.append(self._model._request(ids, own))
+                constraint = copy.copy(unused)
+                own = {"context": self._new_context(), "seed": nth_seed(body.seed, index), "json_schema": constraint}
+                requests.append((self._model._request(ids, options | own), constraint))
         return requests
+
+    def _echo(self, prompt: Any, ids: list[int], has_offsets: bool) -> Echo:
+        tokenizer = self._model.tokenizer
+        if isinstance(prompt, str):
+            return Echo(prompt, list(offsets_in_source(tokenizer, ids, prompt)) if has_offsets else [])
+        text = tokenizer.decode(token for token in ids if token < len(tokenizer))
+        return Echo(text, list(map(Offsets(tokenizer).add, ids)) if has_offsets else [])
 
     async def _respond(self, choices: Sequence[Choice], body: schemas.Generation, kind: str, start: Start) -> Response:
         start([job for choice in choices for job in choice.jobs])
@@ -68,9 +90,8 @@ class Endpoints:
             "model": self._name,
         }
         if not body.stream:
-            return JSONResponse(
-                head | {"choices": [await choice.whole() for choice in choices], "usage": _usage(choices, body.n or 1)}
-            )
+            wholes = [_as_json(await choice.whole()) for choice in choices]
+            return _with_list(head | {"usage": _usage(choices, body.n or 1)}, "choices", wholes)
         head["object"] = f"{kind}.chunk" if is_chat else kind
 
         async def events() -> AsyncIterator[str]:
@@ -92,26 +113,24 @@ class Endpoints:
         options = body.options() | {"max_tokens": limit, "logprobs": body.logprobs, "parse_special": True}
         tokenizer = self._model.tokenizer
         choices = []
-        for index, request in enumerate(await asyncio.to_thread(self._requests, prompts, body, options)):
-            choice = TextChoice(index, request, tokenizer)
-            prompt = prompts[index // (body.n or 1)]
+        echo = None
+        for index, (request, constraint) in enumerate(await asyncio.to_thread(self._requests, prompts, body, options)):
+            choice = TextChoice(index, request, constraint, tokenizer)
+            which, repeat = divmod(index, body.n or 1)
             ids = request.answer.prompt
-            if body.echo:
-                choice.echo = (
-                    prompt if isinstance(prompt, str) else tokenizer.decode(t for t in ids if t < len(tokenizer))
-                )
+            if body.echo and not repeat:
+                echo = await asyncio.to_thread(self._echo, prompts[which], ids, body.logprobs is not None)
+            choice.echo = echo
             if body.echo and body.logprobs is not None:
-                choice.prompt_scores = Job(
-                    scoring.read_logprobs(self._new_context(), ids, 1, body.logprobs), _SCORES_IN_TURN
-                )
+                choice.prompt_scores = Job(scoring.read_logprobs(self._new_context(), ids, 1, body.logprobs))
                 choice.jobs.insert(0, choice.prompt_scores)
             choices.append(choice)
         return await self._respond(choices, body, "text_completion", start)
 
-    async def chat(self, body: schemas.ChatBody, start: Start) -> Response:
-        tokenizer = self._model.tokenizer
+    def _chat_requests(
+        self, body: schemas.ChatBody, functions: dict[str, schemas.Function]
+    ) -> list[tuple[Request, SchemaConstraint | None]]:
         variables = dict(body.chat_template_kwargs or {})
-        functions = tools.offered(body, tokenizer._tool_template or tokenizer.chat_template or "")
         if functions:
             variables["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools or []]
         options = body.options() | {
@@ -120,8 +139,13 @@ class Endpoints:
             "template_variables": variables,
         }
         options |= {"json_schema": tools.call_schema(functions)} if tools.is_forced(body) else {}
-        requests = await asyncio.to_thread(self._requests, [body.conversation()], body, options)
-        choices = [ChatChoice(index, request, tokenizer) for index, request in enumerate(requests)]
+        return self._requests([body.conversation()], body, options)
+
+    async def chat(self, body: schemas.ChatBody, start: Start) -> Response:
+        tokenizer = self._model.tokenizer
+        functions = tools.offered(body, tokenizer._tool_template or tokenizer.chat_template or "")
+        requests = await asyncio.to_thread(self._chat_requests, body, functions)
+        choices = [ChatChoice(index, *request, tokenizer) for index, request in enumerate(requests)]
         for choice in choices:
             choice.functions = functions
         return await self._respond(choices, body, "chat.completion", start)
@@ -131,22 +155,17 @@ class Endpoints:
         width = self._model._config.width
         if (body.dimensions or width) > width:
             raise InputError(f"dimensions is {body.dimensions}, but this model's embeddings have {width}")
+        context = self._new_context()
         encoded = await asyncio.to_thread(
-            lambda: [self._new_context()._checked(self._model._encode(t, {}), 0) for t in texts]
+            lambda: [context._checked(self._model._encode(text, {}, context.max_length), 0) for text in texts]
         )
         job = Job(self._model.embed([ids], normalize=False)[0, : body.dimensions] for ids in encoded)
-        data = list[Any]()
+        data = list[bytes]()
         start([job])
         async for vector in job:
             unit = vector / (np.linalg.norm(vector) or 1)
             shown = base64.b64encode(unit.tobytes()).decode() if body.encoding_format == "base64" else unit.tolist()
-            data.append({"object": "embedding", "index": len(data), "embedding": shown})
+            data.append(_as_json({"object": "embedding", "index": len(data), "embedding": shown}))
         count = sum(map(len, encoded))
-        return JSONResponse(
-            {
-                "object": "list",
-                "data": data,
-                "model": self._name,
-                "usage": {"prompt_tokens": count, "total_tokens": count},
-            }
-        )
+        usage = {"prompt_tokens": count, "total_tokens": count}
+        return _with_list({"object": "list", "model": self._name, "usage": usage}, "data", data)

@@ -1,33 +1,41 @@
-"""The one thread that runs the model for every client."""
+"""The one thread that generates for every client. What may be slow runs beside it, on a thread of that client's."""
 
 import asyncio
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
 from qcandle.backends.cpu.plan import sharing_the_gil
 from qcandle.generation.batching import advance
+from qcandle.generation.constraint import SchemaConstraint
 from qcandle.generation.request import Request
 from qcandle.runtime.context import Context, shared_length
 
 _END: Any = object()
 _WORTH_TAKING = 128  # shared tokens, for which another conversation's context is given up
+_PATIENCE = 0.02  # seconds that a step waits for a schema, before it goes on without that answer
 
 
 class Job:
     """Work for the engine: a `Request`, whose items are pieces of text, or else an iterator of any items."""
 
-    def __init__(self, work: Request | Iterator[Any], items_in_turn: int = 1) -> None:
+    client: "Client"
+
+    def __init__(self, work: Request | Iterator[Any], constraint: SchemaConstraint | None = None) -> None:
         self.work = work
-        self.items_in_turn = items_in_turn
-        self.is_cancelled = False
+        self.constraint = constraint
+        self.aside: Future[Any] | None = None  # what its client's thread is doing for it
         self.reused_tokens = 0
         self._loop = asyncio.get_running_loop()
         self._items = asyncio.Queue[Any]()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.aside is None or self.aside.done()
 
     def put(self, item: Any) -> None:
         with suppress(RuntimeError):  # the server has ended
@@ -38,34 +46,78 @@ class Job:
             if isinstance(item, Exception):
                 raise item
             yield item
+            await asyncio.sleep(0)  # a long backlog would keep the event loop from other clients
+
+
+class Client:
+    """What the jobs of one HTTP request share."""
+
+    def __init__(self) -> None:
+        self.has_left = False
+        self.error: Exception | None = None  # of any of its jobs, which ends them all
+        self.thread = ThreadPoolExecutor(1, "qcandle-client")  # started by its first use
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_left or self.error is not None
+
+
+def _drain(job: Job, items: Iterator[Any]) -> None:
+    with sharing_the_gil():
+        while not job.client.is_over and (item := next(items, _END)) is not _END:
+            job.put(item)
 
 
 class Engine:
     def __init__(self, new_context: Callable[[], Context], parallel: int) -> None:
         self.new_context = new_context
         self._parallel = parallel
-        self._inbox = SimpleQueue[Job]()
-        self._waiting = deque[Job]()
+        self._inbox = SimpleQueue[Job | None]()  # None only wakes the thread
+        self._waiting = list[Job]()
         self._running = list[Job]()
         self._idle: deque[Context] = deque(maxlen=parallel)  # of finished requests, for their prefixes
         threading.Thread(target=self._serve, name="qcandle-engine", daemon=True).start()
 
-    def submit(self, job: Job) -> Job:
+    def submit(self, job: Job, client: Client) -> None:
+        job.client = client
         self._inbox.put(job)
-        return job
 
     def _serve(self) -> None:
         with sharing_the_gil():
             while True:
-                while not (self._inbox.empty() and (self._waiting or self._running)):
-                    self._waiting.append(self._inbox.get())
-                for job in [job for job in (*self._waiting, *self._running) if job.is_cancelled]:
-                    self._end(job)
-                while self._waiting and len(self._running) < self._parallel:
-                    self._running.append(self._waiting.popleft())
-                    self._guarded(self._begin, self._running[-1:])
-                self._guarded(self._generate, [job for job in self._running if isinstance(job.work, Request)])
-                self._guarded(self._iterate, [job for job in self._running if not isinstance(job.work, Request)][:1])
+                self._take_news()
+                self._end_finished()
+                while job := self._next_to_begin():
+                    self._waiting.remove(job)
+                    self._running.append(job)
+                    self._guarded(self._begin, [job])
+                answering = [job for job in self._running if isinstance(job.work, Request) and job.is_ready]
+                self._guarded(self._generate, answering)
+                if preparing := [job.aside for job in answering if job.aside]:
+                    wait(preparing, _PATIENCE)
+
+    def _take_news(self) -> None:
+        """Sleeps while there is nothing to do."""
+        has_work = any(job.is_ready for job in self._running) or self._next_to_begin() is not None
+        while not (has_work and self._inbox.empty()):
+            if job := self._inbox.get():
+                self._waiting.append(job)
+            has_work = True
+
+    def _end_finished(self) -> None:
+        for job in [job for job in (*self._waiting, *self._running) if job.is_ready]:
+            if job.client.is_over:
+                self._end(job, job.client.error)
+            elif job.aside and not isinstance(job.work, Request):
+                self._guarded(self._conclude, [job])
+
+    def _next_to_begin(self) -> Job | None:
+        """The client with the fewest places goes first, and one with none need not wait for another's second."""
+        places = Counter(job.client for job in self._running)
+        if len(places) >= self._parallel:
+            return None
+        job = min(self._waiting, key=lambda job: places[job.client], default=None)
+        return job if job and (len(self._running) < self._parallel or not places[job.client]) else None
 
     def _guarded(self, action: Callable[[list[Job]], None], jobs: list[Job]) -> None:
         """A failure, such as running out of memory, ends the jobs that met it and not the engine."""
@@ -76,42 +128,55 @@ class Engine:
             for job in [job for job in jobs if job in self._running]:
                 self._end(job, error)
 
+    def _set_aside(self, job: Job, action: Callable[[], Any]) -> None:
+        job.aside = job.client.thread.submit(lambda: None if job.client.is_over else action())
+        job.aside.add_done_callback(lambda _: self._inbox.put(None))
+
     def _begin(self, jobs: list[Job]) -> None:
-        request = jobs[0].work
-        if not isinstance(request, Request):
-            return
-        if request.answer.finish_reason:
-            self._end(jobs[0])
-            return
+        (job,) = jobs
+        work = job.work
+        if not isinstance(work, Request):
+            self._set_aside(job, lambda: _drain(job, work))
+        elif work.answer.finish_reason:
+            self._end(job)
+        else:
+            self._reuse_context(work)
+            work.begin()
+            job.reused_tokens = len(work.context)
+        while len(self._idle) + len(self._running) > 2 * self._parallel:
+            self._idle.popleft()
+
+    def _reuse_context(self, request: Request) -> None:
         shared = {context: shared_length(context._sequence.tokens, request.answer.prompt) for context in self._idle}
         best = max(shared, key=shared.__getitem__, default=None)
         if best and shared[best] >= min(_WORTH_TAKING, (len(best) + 1) // 2):
             self._idle.remove(best)
             request.context = best
-        request.begin()
-        jobs[0].reused_tokens = len(request.context)
 
     def _generate(self, jobs: list[Job]) -> None:
+        jobs = [job for job in jobs if not job.client.is_over]
         requests: list[Any] = [job.work for job in jobs]
-        for job, request, outcome in zip(jobs, requests, advance(requests), strict=True):
+        for job, request, outcome in zip(jobs, requests, advance(requests) if jobs else [], strict=True):
             if isinstance(outcome, str) and not request.unread:
                 job.put((outcome, len(request.answer.tokens)))
             if not isinstance(outcome, str) or request.answer.finish_reason:
                 self._end(job, None if isinstance(outcome, str) else outcome)
+            elif job.constraint:
+                self._set_aside(job, job.constraint.prepare)
 
-    def _iterate(self, jobs: list[Job]) -> None:
+    def _conclude(self, jobs: list[Job]) -> None:
         (job,) = jobs
-        assert not isinstance(job.work, Request)
-        items = list(islice(job.work, job.items_in_turn))
-        for item in items:
-            job.put(item)
-        if len(items) < job.items_in_turn:
-            self._end(job)
+        assert job.aside
+        job.aside.result()
+        self._end(job)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         (self._running if job in self._running else self._waiting).remove(job)
+        job.client.error = job.client.error or error
         if isinstance(job.work, Request):
             if len(job.work.context) and not error:
                 self._idle.append(job.work.context)
             job.work.context = self.new_context()  # so that a slow reader holds no cache
+        if job.constraint:
+            job.constraint.close()
         job.put(error or _END)

@@ -1,7 +1,7 @@
 """The bodies of requests. Unknown fields are ignored, as clients expect."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
@@ -13,6 +13,9 @@ MAX_EMBEDDINGS = 2048
 MAX_ALTERNATIVES = 20
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
+Stop = Annotated[str, Field(max_length=4096)]
+_Item = TypeVar("_Item")
+ListOf = Annotated[list[_Item], Field(fail_fast=True)]  # or each of a million bad items gets an error of its own
 _PASSED_ON = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "logit_bias"),
@@ -48,7 +51,7 @@ class Generation(Body):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    stop: str | Annotated[list[str], Field(max_length=64)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=64, fail_fast=True)] | None = None
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -65,7 +68,7 @@ class Generation(Body):
         return {name: getattr(self, name) for name in _PASSED_ON} | {"json_schema": schema}
 
 
-Texts = str | list[str] | list[StrictInt] | list[list[StrictInt]]
+Texts = str | ListOf[str] | ListOf[StrictInt] | ListOf[ListOf[StrictInt]]
 
 
 def each_text(texts: Texts, most: int) -> list[Any]:
@@ -107,12 +110,12 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
 
 
 class ChatBody(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[ListOf[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    tools: list[Tool] | None = None
+    tools: ListOf[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
 
     def conversation(self) -> list[dict[str, Any]]:

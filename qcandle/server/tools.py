@@ -54,7 +54,7 @@ def _may_be_text(schema: Any) -> bool:
 
 def _json_calls(text: str, functions: dict[str, Function]) -> Iterator[_Call]:
     end = 0
-    for opening in re.finditer(r"(?:([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\])?(\{)", text):
+    for opening in re.finditer(r"(?:(?<![\w.-])([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\])?(\{)", text):
         with suppress(ValueError, RecursionError):
             if opening.start() >= end:
                 found, end = json.JSONDecoder().raw_decode(text, opening.start(2))
