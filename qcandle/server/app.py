@@ -25,7 +25,8 @@ _KINDS = {
     503: ("server_error", None),
 }
 _BODY_SECONDS = 60
-_LEAST_STRUCTURE = 1 << 18
+_USUAL_BODY_BYTES = 8 << 20
+_BYTES_FOR_EACH = {"[{:": 32, ",": 4}  # of a body at its limit
 
 
 class Limits(NamedTuple):
@@ -42,14 +43,23 @@ def _explain(_: Request, error: Exception) -> Response:
         status = error.status_code
         message = error.detail
     elif isinstance(error, ValidationError):
-        first = error.errors(include_input=False)[0]
-        message = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
+        # A field of several types has an error for each. The type that was meant got furthest.
+        found = max(error.errors(include_input=False), key=lambda each: [n for n in each["loc"] if isinstance(n, int)])
+        message = f"{'.'.join(map(str, found['loc'])) or 'the body'}: {found['msg']}"
     elif isinstance(error, MemoryError):
         status = 503
         message = "the server is out of memory"
     code = "context_length_exceeded" if "but the context holds" in message else None
     body = error_body(message, *_KINDS.get(status, ("invalid_request_error", code)))
     return JSONResponse(body, status, {"retry-after": "1"} if status == 429 else None)
+
+
+def _check_structure(body: bytearray, body_bytes: int) -> None:
+    """Parsing holds the GIL for each value. Counting punctuation bounds them, well above what any text has."""
+    for marks, bytes_for_each in _BYTES_FOR_EACH.items():
+        most = max(body_bytes, _USUAL_BODY_BYTES) // bytes_for_each
+        if sum(map(body.count, marks.encode())) > most:
+            raise HTTPException(413, f"the request has more than {most} of the characters {marks!r}")
 
 
 class _Door:
@@ -73,10 +83,7 @@ class _Door:
             raise HTTPException(408, f"the request did not arrive within {_BODY_SECONDS} seconds") from None
         if size > self._limits.body_bytes:
             raise HTTPException(413, f"the request has {size} bytes, and the limit is {self._limits.body_bytes}")
-        # Parsing holds the GIL, and these bytes cost it most. No context holds a text that has so many of them.
-        most = max(_LEAST_STRUCTURE, self._limits.body_bytes // 32)
-        if sum(map(body.count, b"[{:")) > most:
-            raise HTTPException(413, f"the request has more than {most} of the characters [, {{ and :")
+        _check_structure(body, self._limits.body_bytes)
         return body
 
     async def admit(

@@ -13,6 +13,7 @@ MAX_EMBEDDINGS = 2048
 MAX_ALTERNATIVES = 20
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenLimit = Annotated[int, Field(ge=NO_LIMIT)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(max_length=4096)]
 _Item = TypeVar("_Item")
 ListOf = Annotated[list[_Item], Field(fail_fast=True)]  # or each of a million bad items gets an error of its own
@@ -60,7 +61,7 @@ class Generation(Body):
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[int, Bias], Field(fail_fast=True)] | None = None
     response_format: ResponseFormat | None = None
 
     def options(self) -> dict[str, Any]:

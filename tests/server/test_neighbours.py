@@ -35,7 +35,9 @@ REFUSED = {
     "2000 different $refs": keeping_to(chain(3000)),
     "cannot be used": keeping_to({"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}) | {"n": 256},
     "100 deep": calling_with("[" * 600 + "]" * 600),
-    "characters [, { and :": {"prompt": [[]] * 300_000},
+    "characters '[{:'": {"prompt": [[]] * 300_000},
+    "characters ','": {"prompt": [1] * 2_100_000},
+    "300000: Input should be a valid integer": {"prompt": [1] * 300_000 + ["x"]},
     "4096": {"prompt": "x", "stop": "x" * 5000},
 }
 
@@ -65,8 +67,8 @@ def test_choices_that_share_a_schema_are_those_made_alone(server, model):
 
 def test_a_long_list_gets_one_error_for_each_of_its_possible_types():
     with pytest.raises(ValidationError) as caught:
-        CompletionBody.model_validate_json(json.dumps({"prompt": [1] * 1000 + ["x"]}))
-    assert caught.value.error_count() == 4
+        CompletionBody.model_validate_json(json.dumps({"prompt": [1] * 1000 + ["x"], "logit_bias": {"a": 1, "b": 1}}))
+    assert caught.value.error_count() == 4 + 1
 
 
 @pytest.mark.parametrize("as_message", [False, True])
