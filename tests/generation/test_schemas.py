@@ -14,7 +14,7 @@ TOO_MUCH = {
     "nested more than 100 deep": reduce(lambda part, _: array_of(part), range(600), {}),
     "200000 values": {"enum": list(range(200_001))},
     "10000 required": {"required": [str(n) for n in range(10_001)]},
-    "500 different patterns": {"patternProperties": {f"^{n}x": {} for n in range(501)}},
+    "200 different patterns": {"patternProperties": {f"^{n}x": {} for n in range(201)}},
     "20000 characters": {"pattern": "(" * 20_000 + ")" * 20_000},
 }
 
