@@ -1,6 +1,7 @@
 """`QTensor` as a type of Numba's. This is imported when Numba first meets one, so nobody else pays for Numba."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,6 @@ from numba.extending import (
 from qcandle.backends.cpu.products.activations import SPARE_TOKENS
 from qcandle.backends.cpu.products.matmul import LONGEST_RUN
 from qcandle.backends.cpu.products.product import BAND, Tiling
-from qcandle.errors import BadIndexError, InputError
 from qcandle.kernels import cache as disk
 from qcandle.kernels import target
 from qcandle.kernels.kernel import kernel
@@ -31,7 +31,8 @@ from qcandle.kernels.memory import CACHE_LINE
 from qcandle.kernels.numba_calls import emit_call
 from qcandle.quant.format import GROUP, Format
 from qcandle.quant.formats import BY_NAME
-from qcandle.tensor import numba_kernels
+from qcandle.tensor import numba_faults, numba_kernels
+from qcandle.tensor.numba_faults import Fault, raise_if
 from qcandle.tensor.qtensor import QTensor
 
 _DATA = types.Array(types.uint8, 2, "C", readonly=True)
@@ -61,7 +62,7 @@ def type_of(format: type[Format], rank: int, chosen: target.Target) -> QTensorTy
 @register_model(QTensorType)
 class _Model(models.StructModel):
     def __init__(self, manager: Any, w: QTensorType) -> None:
-        super().__init__(manager, w, [("data", _DATA), ("shape", w.shape_type)])
+        super().__init__(manager, w, [("data", _DATA), ("shape", w.shape_type), ("mailbox", types.uintp)])
 
 
 make_attribute_wrapper(QTensorType, "data", "data")
@@ -78,7 +79,8 @@ def _unbox(w: QTensorType, tensor: Any, c: Any) -> Any:
         c.pyapi.decref(attribute)
         setattr(fields, name, native.value)
         failed = c.builder.or_(failed, native.is_error)
-    return NativeValue(fields._getvalue(), is_error=failed)
+    fields.mailbox = mailbox = numba_faults.open_mailbox(c)
+    return NativeValue(fields._getvalue(), failed, cleanup=partial(numba_faults.deliver, c, mailbox))
 
 
 @box(QTensorType)
@@ -118,10 +120,8 @@ def _row_arguments(context: Any, builder: Any, signature: Any, arguments: Any) -
     columns = cgutils.unpack_tuple(builder, w.shape)[-1]
     row = context.cast(builder, arguments[1], row_type, types.intp)
     array = context.make_array(array_type)(context, builder, arguments[2])
-    with cgutils.if_unlikely(builder, builder.icmp_unsigned(">=", row, rows)):
-        context.call_conv.return_user_exc(builder, BadIndexError, ("the QTensor has no such row",))
-    with cgutils.if_unlikely(builder, builder.icmp_signed("!=", array.nitems, columns)):
-        context.call_conv.return_user_exc(builder, InputError, ("the array is not as long as a row of the QTensor",))
+    raise_if(context, builder, builder.icmp_unsigned(">=", row, rows), Fault.ROW, w.mailbox)
+    raise_if(context, builder, builder.icmp_signed("!=", array.nitems, columns), Fault.LENGTH, w.mailbox)
     return [builder.gep(data.data, [builder.mul(row, row_bytes)]), columns, array.data]
 
 
@@ -144,6 +144,16 @@ def _dequantize_contiguous(_: Any, w: Any, row: Any, out: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(w, row, out), generate
+
+
+@intrinsic
+def _require_length(_: Any, w: Any, is_right: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        mailbox = cgutils.create_struct_proxy(w)(context, builder, arguments[0]).mailbox
+        raise_if(context, builder, builder.not_(arguments[1]), Fault.LENGTH, mailbox)
+        return context.get_dummy_value()
+
+    return types.none(w, types.boolean), generate
 
 
 def _multiplier(w: QTensorType, tokens: int) -> Any:
@@ -222,8 +232,7 @@ def _matmul_t(w: Any, x: Any) -> Callable[..., Any]:
 
     def matmul_t(w: Any, x: Any) -> Any:
         rows, columns = w.shape
-        if x.shape[-1] != columns:
-            raise InputError("x's last axis is not as long as a row of the QTensor")
+        _require_length(w, x.shape[-1] == columns)
         tokens = 1
         for length in x.shape[:-1] + (1,):  # noqa: RUF005  (Numba unpacks no tuple into another)
             tokens *= length
