@@ -96,6 +96,15 @@ class QTensor:
     def __len__(self) -> int:
         return self._shape[0]
 
+    def __matmul__(self, x: ArrayLike) -> NDArray[np.float32]:
+        """Fused for a matrix of weights and real numbers. Anything else is left to NumPy, which expands the weights."""
+        if len(self._shape) != 2 or not isinstance(self._dtype, Format) or isinstance(x, Transposed):
+            return NotImplemented
+        values = np.asarray(x)
+        if values.dtype.kind not in "biuf":
+            return NotImplemented
+        return self.matmul_t(values) if values.ndim < 2 else self.matmul_t(values.swapaxes(-1, -2)).swapaxes(-1, -2)
+
     def __getitem__(self, index: Any) -> QTensor:
         """Rows, or matrices, chosen as NumPy would choose them. The last axis stays whole, and in blocks."""
         indices = index if isinstance(index, tuple) else (index,)
