@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -79,9 +78,8 @@ class Plan:
         """A buffer, zero at first, for the jobs of one operation. All that ask by the same name share it."""
         return self.once((name, dtype, shape), lambda: zeros(dtype, *shape))
 
-    @cached_property
-    def _address(self) -> int:
-        """Of the table of jobs that the pool reads."""
+    def _table(self) -> int:
+        """The address of the table of jobs that the pool reads."""
         tasks = np.array([(t.entry, t.arguments, units) for job in self._jobs for t, units in job.tasks], TASK)
         self._kept[TASK] = tasks
         address = tasks.ctypes.data
@@ -91,8 +89,8 @@ class Plan:
             address += len(job.tasks) * TASK.itemsize
         return int(self.once(JOB, lambda: np.array(jobs, JOB)).ctypes.data)
 
-    @cached_property
     def _slices(self) -> tuple[list[tuple[int, int]], bool]:
+        """(the first and the end of each slice of jobs, whether all of them together are short)"""
         slices = []
         first = 0
         cost = 0.0
@@ -106,8 +104,8 @@ class Plan:
 
     def run(self) -> None:
         pool = shared_pool(self.threads)
-        address = self._address
-        (slices, is_short) = self._slices
+        address = self.once("table", self._table)
+        slices, is_short = self.once("slices", self._slices)
         if profiler := _profiler.get():
             marks = [time.perf_counter()]
             for index in range(len(self._jobs)):
