@@ -3,11 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from qcandle.backends.cpu import machine
 from qcandle.backends.cpu.plan import Job, profiling
+from qcandle.errors import InputError
 from qcandle.kernels import compiler
 from qcandle.model import Model
 from qcandle.progress import Progress
@@ -27,11 +28,12 @@ class Phase:
     tokens_per_second: float
     slowest: float
     fastest: float
-    gb_s: float  # weights and cache, read once in each step
-    memory_share: float
-    gmac_s: float  # of the weights' products
-    arithmetic_share: float
-    profile: Profile | None
+    # The rest are counted from the cpu device's jobs.
+    gb_s: float | None = None  # weights and cache, read once in each step
+    memory_share: float | None = None
+    gmac_s: float | None = None  # of the weights' products
+    arithmetic_share: float | None = None
+    profile: Profile | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class _Tally:
 
 def _tallies(model: Model, workload: Workload, vocabulary_size: int) -> list[tuple[_Tally, float]]:
     """For the prompt and for generation: the tally, and the seconds on the wall less the profiler's own."""
-    (earlier, prompt, generated) = workload.ids(vocabulary_size)
+    earlier, prompt, generated = workload.ids(vocabulary_size)
     found = []
     context = model.context(max_length=sum(workload))
     if earlier:
@@ -93,25 +95,36 @@ def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profil
         load_seconds = time.perf_counter() - start - sum(compiles)
         runner = model.context()._runner
         threads = runner.threads
+        has_jobs = model.device == "cpu"
+        if profile and not has_jobs:
+            raise InputError("only the cpu device can be profiled")
         measure(model.context(max_length=sum(workload)).feed, workload._replace(depth=0), runner.vocabulary_size)
     rates = []
     for done in range(rounds):
         progress("measure", done, rounds)
         rates.append(measure(model.context(max_length=sum(workload)).feed, workload, runner.vocabulary_size))
-    tallies = _tallies(model, workload, runner.vocabulary_size)
+    tallies = _tallies(model, workload, runner.vocabulary_size) if has_jobs else None
     memory = machine.memory_ceiling(threads)
     arithmetic = machine.arithmetic_ceiling(threads)
 
     def phase(index: int, before: int, tokens: int, step: int) -> Phase:
         series = [rate[index] for rate in rates]
-        (tally, wall) = tallies[index]
+        timed = Phase(tokens, median(series), min(series), max(series))
+        if tallies is None:
+            return timed
+        tally, wall = tallies[index]
         positions_read = sum(before + min(end, tokens) for end in range(step, tokens + step, step))
         seconds = tokens / median(series)
         traffic = (tally.weight_bytes + positions_read * runner.config.cache_bytes_per_token) / seconds
         work = tally.multiply_adds / seconds
-        by_job = tally.profile(wall, tokens if index else 1) if profile else None
-        shares = traffic / 1e9, traffic / memory, work / 1e9, work / arithmetic
-        return Phase(tokens, median(series), min(series), max(series), *shares, by_job)
+        return replace(
+            timed,
+            gb_s=traffic / 1e9,
+            memory_share=traffic / memory,
+            gmac_s=work / 1e9,
+            arithmetic_share=work / arithmetic,
+            profile=tally.profile(wall, tokens if index else 1) if profile else None,
+        )
 
     prompt = phase(0, workload.depth, workload.prompt, CHUNK)
     generation = phase(1, workload.depth + workload.prompt, workload.generated, 1)

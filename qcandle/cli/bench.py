@@ -31,16 +31,9 @@ def _print(report: "Report") -> None:
     ]
     for name, p in phases.items():
         speed = f"{p.tokens_per_second:.1f}", f"{p.slowest:.1f} to {p.fastest:.1f}"
+        shares = (p.gb_s, ".1f"), (p.memory_share, ".0%"), (p.gmac_s, ".0f"), (p.arithmetic_share, ".0%")
         rows.append(
-            (
-                name,
-                p.tokens,
-                *speed,
-                f"{p.gb_s:.1f}",
-                f"{p.memory_share:.0%}",
-                f"{p.gmac_s:.0f}",
-                f"{p.arithmetic_share:.0%}",
-            )
+            (name, p.tokens, *speed, *("-" if share is None else format(share, spec) for share, spec in shares))
         )
     console.write_table(rows)
     for name, phase in phases.items():
@@ -66,4 +59,7 @@ def bench(
     with console.Reporter(quiet=quiet) as progress:
         workload = Workload(depth, prompt_tokens, generated)
         report = benchmark(lambda: loading.load(model, progress), workload, rounds, profile, progress)
-    console.write_json(asdict(report)) if json else _print(report)
+    if json:
+        console.write_json(asdict(report))
+    else:
+        _print(report)

@@ -31,7 +31,11 @@ def perplexity(
         models = [loading.load(model, progress)]
         if against is not None:  # as it is: --set and --lora are for the model under test
             truth = resolve(against, progress, thread_count(loading.threads), original=True)
-            models.append(qcandle.load(truth, threads=loading.threads, progress=progress, mmap=loading.mmap))
+            models.append(
+                qcandle.load(
+                    truth, device=loading.device, threads=loading.threads, progress=progress, mmap=loading.mmap
+                )
+            )
         ids = models[0].tokenizer.encode(words)
         if any(other.tokenizer.encode(words) != ids for other in models[1:]):
             raise InputError("the two models tokenize the text differently, so they cannot be compared")
