@@ -150,6 +150,6 @@ class ChatChoice(Choice):
     async def whole(self) -> dict[str, Any]:
         async for _ in self.job:
             pass
-        (message, reason) = self._message()
+        message, reason = self._message()
         logprobs = self._logprobs(self.answer.logprobs or [])
         return {"index": self.index, "message": message, "logprobs": logprobs, "finish_reason": reason}

@@ -120,7 +120,7 @@ class _Encoder:
     def search_groups(self, format: KQuant) -> None:
         """Fit each group freely. Then try a few `d` and `dmin` that put the largest fits near the last multiple."""
         count = format.columns // format.group
-        (low, high) = format.scale_range
+        low, high = format.scale_range
         fits = scales, offsets = local(np.float32, count, self.lanes), local(np.float32, count, self.lanes)
         for index in loop(count):
             scales[index, :], offsets[index, :] = fit(format, self.group(index), any_offset=False)

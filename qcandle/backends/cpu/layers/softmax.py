@@ -92,7 +92,7 @@ def attend_segment(
             for row in range(rows):
                 scores[row, span(key, width)] = sums[row]
         for index in loop(count):
-            (_, too_old, last_key, partial) = query(index)
+            _, too_old, last_key, partial = query(index)
             key = constant(np.arange(SEGMENT), np.int32)
             is_seen = (key > too_old.astype(np.int32)) & (key <= last_key.astype(np.int32))
             seen = where(is_seen, scores[index, :] if cap is None else soft_cap(scores[index, :], cap), _HIDDEN)
