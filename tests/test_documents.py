@@ -32,6 +32,13 @@ def test_examples_that_use_a_model(project, talker_path):
     assert len(set(effects)) == 6
 
 
+def test_the_numba_example_finds_a_word_nearest_to_itself(project, talker_path, tmp_path):
+    example = shutil.copy(project / "examples/numba_search.py", tmp_path)  # Numba's cache goes beside it
+    assert run_python(example, talker_path, "hell", env={"PYTHONIOENCODING": "utf-8"}).stdout.startswith(
+        "1.000 'hell'\n"
+    )
+
+
 @pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
 def test_examples_of_a_quantized_layer(project, library):
     pytest.importorskip(library)
@@ -42,5 +49,5 @@ def test_the_matmul_benchmark_writes_only_tsv(project):
     done = run_python(project / "bench/q4k_matmul.py", "--rows", 64, "--k-dim", 256, "--tokens", 1, 5, "--type", "q5_k")
     rows = list(csv.DictReader(io.StringIO(done.stdout), delimiter="\t"))
     assert list(rows[0])[:6] == ["path", "k_dim", "ns_run", "ns_elt", "rows", "tokens"]
-    assert [row["path"] for row in rows] == ["material", "fused", "resident"] * 2
+    assert [row["path"] for row in rows] == ["material", "fused", "resident", "numba-material", "numba-fused"] * 2
     assert float(rows[-1]["ns_elt"]) == pytest.approx(int(rows[-1]["ns_run"]) / (64 * 256 * 5), rel=0.01)
