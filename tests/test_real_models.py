@@ -13,10 +13,10 @@ pytestmark = pytest.mark.slow
 TEXT = "The harbour town lies on a narrow spit between two estuaries. Its first lighthouse was built of driftwood."
 
 
-def test_the_readmes_model_knows_paris(smol):
-    found = json.loads(
-        run("run", smol, "--prompt", "What is the capital of France?", "--temperature", 0, "-n", 200, "--json").stdout
-    )
+@pytest.mark.parametrize("device", ["cpu", "numba"])
+def test_the_readmes_model_knows_paris(smol, device):
+    options = "--temperature", 0, "-n", 200, "--json", "--device", device
+    found = json.loads(run("run", smol, "--prompt", "What is the capital of France?", *options).stdout)
     assert ("Paris" in found["text"], found["finish_reason"]) == (True, "stop")
 
 

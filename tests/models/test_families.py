@@ -5,6 +5,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from support import references, tiny
@@ -16,7 +17,7 @@ from qcandle.runtime.context import Feed, step
 
 EXPECTED = np.load(Path(__file__).with_name("expected.npz"))
 LIMIT = 1e-5
-SHORT = [name for name in tiny.VARIANTS if not name.endswith("long")]
+SHORT = [name for name in tiny.VARIANTS if not name.endswith(("long", "27b"))]
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,12 @@ def test_every_family_has_a_variant():
 @pytest.mark.parametrize("name", tiny.VARIANTS)
 def test_logits_are_llama_cpps(name, path_of, each_target):
     assert divergence(name, qcandle.load(path_of(name))) < LIMIT
+
+
+@pytest.mark.parametrize("name", tiny.VARIANTS)
+def test_the_numba_device_is_closer_still(name, path_of):
+    has_table = read_config(tiny.contents(name)[0]).activation == "gelu"  # llama.cpp looks that up in float16
+    assert divergence(name, qcandle.load(path_of(name), device="numba")) < (LIMIT if has_table else 1e-9)
 
 
 def _ablations(config):
@@ -73,7 +80,7 @@ def _ablations(config):
         yield "experts_used", replace(config, experts_used=1)
 
 
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.endswith("27b")])
 def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     ablations = dict(_ablations(read_config(tiny.contents(name)[0])))
     assert ablations
@@ -86,9 +93,11 @@ def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
 def test_neutralizing_any_vector_is_noticed(name, path_of):
     vectors = {key: tensor for key, tensor in tiny.contents(name)[1].items() if tensor.ndim == 1}
     for kind in {key.split(".", 2)[-1] if key.startswith("blk") else key for key in vectors}:
-        if kind == "rope_factors_long.weight":  # this context is a short one
+        if kind.endswith(("rope_factors_long.weight", "input_scale")):  # this context is short; no input is scaled
             continue
-        neutral = {key: np.full_like(v, key.endswith("weight")) for key, v in vectors.items() if key.endswith(kind)}
+        neutral = {
+            key: np.full_like(v, key.endswith(("weight", "scale"))) for key, v in vectors.items() if key.endswith(kind)
+        }
         assert divergence(name, qcandle.load(path_of(name), tensors=neutral)) > 3 * LIMIT, kind
 
 
@@ -101,6 +110,21 @@ def quantized_path_of(tmp_path_factory):
         return tiny.write(tmp_path_factory.mktemp("tiny") / "q4_0.gguf", *contents, matrices="Q4_0")
 
     return cache(write)
+
+
+@pytest.mark.parametrize("name", SHORT)
+def test_quantized_logits_are_those_of_the_dequantized_weights(name, quantized_path_of):
+    """Routers are floats, as in real files. The CPU differs by its rounding of activations, and numba by nothing."""
+    path, ids = quantized_path_of(name), tiny.token_ids(name)[:100]
+    floats = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in gguf.GGUFReader(path).tensors}
+    routers = {key: tensor for key, tensor in floats.items() if "gate_inp" in key}
+
+    def logits(device, tensors):
+        return qcandle.load(path, device=device, tensors=tensors).context().feed(ids, all_logits=True)
+
+    expected = logits("numba", floats)
+    np.testing.assert_array_equal(logits("numba", routers), expected)
+    assert np.median(references.divergences(expected, logits("cpu", routers))) < 3e-3
 
 
 @pytest.mark.parametrize("name", SHORT)
@@ -120,9 +144,10 @@ def test_logits_are_bit_identical_however_they_are_made(name, quantized_path_of)
     np.testing.assert_array_equal(step([Feed(first, ids[200:201], 1), Feed(second, ids[:40], 2)]), whole[[200, 38, 39]])
 
 
+@pytest.mark.parametrize("device", ["cpu", "numba"])
 @pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2", "qwen35"])
-def test_rewinding_and_copying_are_exact(name, quantized_path_of):
-    model, ids = qcandle.load(quantized_path_of(name)), tiny.token_ids(name)
+def test_rewinding_and_copying_are_exact(name, device, quantized_path_of):
+    model, ids = qcandle.load(quantized_path_of(name), device=device), tiny.token_ids(name)
     whole, context = model.context().feed(ids, all_logits=True), model.context()
     context.feed(ids[:150] + ids[:100])
     context.rewind(150)
@@ -160,6 +185,17 @@ def test_experts_in_separate_tensors_give_the_same_logits(path_of, tmp_path):
         for p in (tiny.write(tmp_path / "m", metadata, tensors), path_of("mixtral"))
     )
     np.testing.assert_array_equal(apart, stacked)
+
+
+@pytest.mark.parametrize("device", ["cpu", "numba"])
+def test_the_expert_scale_acts_as_larger_experts_would(path_of, device):
+    """llama.cpp reads that key only for other families, so it cannot be the judge."""
+    larger = {name: 2.5 * tensor for name, tensor in tiny.contents("mixtral")[1].items() if "down_exps" in name}
+    scaled, enlarged = (
+        qcandle.load(path_of("mixtral"), device=device, **change).context().feed(range(9))
+        for change in ({"metadata": {"llama.expert_weights_scale": 2.5}}, {"tensors": larger})
+    )
+    np.testing.assert_allclose(scaled, enlarged, atol=0.01)
 
 
 def test_an_expert_that_takes_more_tokens_than_one_run(path_of):

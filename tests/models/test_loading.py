@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support import references, talker, tiny
+from support.adapters import write_adapter
 
 import qcandle
 from qcandle import QcandleError
@@ -117,30 +118,14 @@ def test_overrides_give_the_logits_of_a_saved_file(path, tmp_path):
     assert np.abs(logits(path) - logits(tmp_path / "m")).max() > 0.1
 
 
-def write_adapter(path, tensors, rank, architecture):
-    """An update of every matrix, and what it amounts to at a scale of 1."""
-    random, factors, updates = np.random.default_rng(rank), {}, {}
-    for name, (rows, columns) in ((name, t.shape) for name, t in tensors.items() if t.ndim == 2):
-        a, b = (random.normal(0, 0.1, shape).astype(np.float32) for shape in ((rank, columns), (rows, rank)))
-        updates[name] = 6 / rank * b @ a
-        factors[f"{name}.lora_a"], factors[f"{name}.lora_b"] = (
-            (b, a.T.copy()) if name == "token_embd.weight" else (a, b)
-        )
-    keys = {
-        "general.architecture": architecture,
-        "general.type": "adapter",
-        "adapter.type": "lora",
-        "adapter.lora.alpha": 6.0,
-    }
-    return tiny.write(path, keys, factors), updates
-
-
-@pytest.mark.parametrize("name", ["llama", "phi3"])
-def test_adapters_act_as_their_merged_weights(name, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "numba"])
+@pytest.mark.parametrize("name", ["llama", "phi3", "qwen35"])
+def test_adapters_act_as_their_merged_weights(name, device, tmp_path):
     metadata, tensors = tiny.contents(name)
     base = tiny.write(tmp_path / "base", metadata, tensors)
+    tensors = {key: tensor for key, tensor in tensors.items() if "conv" not in key}
     (first, one), (second, two) = (write_adapter(tmp_path / str(rank), tensors, rank, name) for rank in (4, 35))
-    adapted = logits(base, adapters={first: 0.5, second: -1})
+    adapted = logits(base, adapters={first: 0.5, second: -1}, device=device)
     np.testing.assert_allclose(
         adapted, logits(base, tensors={key: tensors[key] + 0.5 * one[key] - two[key] for key in one}), atol=0.01
     )
@@ -157,3 +142,28 @@ def test_a_mismatched_adapter_is_refused_by_name(path, tmp_path):
             qcandle.load(path, adapters={write_adapter(tmp_path / "a", tensors, 2, architecture)[0]: 1.0})
     with pytest.raises(QcandleError, match="not a plain LoRA"):
         qcandle.load(path, adapters={path: 1.0})
+
+
+def test_an_adapters_norm_takes_the_models_place_as_far_as_its_scale(path, tmp_path):
+    name, trained = "blk.1.ffn_norm.weight", np.linspace(-1, 2, 48, dtype="f4")
+    adapter, _ = write_adapter(tmp_path / "a", {}, 1, "llama", {name: trained})
+    halfway = (tiny.contents("llama")[1][name] + trained) / 2
+    np.testing.assert_allclose(logits(path, adapters={adapter: 0.5}), logits(path, tensors={name: halfway}), atol=0.01)
+    assert np.abs(logits(path, adapters={adapter: 0.5}) - logits(path)).max() > 0.1
+    with pytest.raises(QcandleError, match=r"has a vector 'blk.1.ffn_norm.weight' of shape"):
+        qcandle.load(path, adapters={write_adapter(tmp_path / "b", {}, 1, "llama", {name: trained[:5]})[0]: 1})
+
+
+def test_a_tied_output_is_not_adapted_with_its_table(path, tmp_path):
+    table = tiny.contents("llama")[1]["token_embd.weight"]
+    adapter, updates = write_adapter(tmp_path / "a", {"token_embd.weight": table}, 4, "llama")
+    merged = {"token_embd.weight": table + updates["token_embd.weight"], "output.weight": table}
+    adapted = logits(path, tensors={"output.weight": None}, adapters={adapter: 1})
+    np.testing.assert_allclose(adapted, logits(path, tensors=merged), atol=0.01)
+
+
+def test_an_adapter_of_something_that_is_not_multiplied_is_refused(tmp_path):
+    metadata, tensors = tiny.contents("lfm2")
+    adapter, _ = write_adapter(tmp_path / "a", {"blk.0.shortconv.conv.weight": np.ones((48, 3))}, 2, "lfm2")
+    with pytest.raises(QcandleError, match=r"'blk.0.shortconv.conv.weight', which cannot be adapted"):
+        qcandle.load(tiny.write(tmp_path / "m", metadata, tensors), adapters={adapter: 1})

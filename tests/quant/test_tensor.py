@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -88,3 +89,20 @@ def test_bad_arguments_are_explained(action, saying):
 def test_a_nan_among_the_activations_is_not_lost():
     for position in (0, 17, 63):
         assert np.isnan(W.matmul_t(np.where(np.arange(64) == position, np.nan, 1.0))).all()
+
+
+def test_a_pickle_from_the_first_release_opens():
+    w = pickle.loads(Path(__file__).with_name("qtensor_0.1.pickle").read_bytes())
+    assert (type(w), w.dequantize()[0, :16].tolist()) == (QTensor, list(range(-8, 8)))
+
+
+@pytest.mark.parametrize("shape", [(64,), (64, 5), (3, 64, 2)])
+def test_the_tensor_on_the_left_is_fused_too(shape, monkeypatch):
+    x = np.random.default_rng(0).standard_normal(shape)
+    monkeypatch.delattr(QTensor, "dequantize")
+    np.testing.assert_allclose(W @ x, VALUES @ x, atol=0.02 * np.abs(VALUES @ x).max())
+
+
+def test_other_products_with_the_tensor_on_the_left_are_numpys():
+    np.testing.assert_array_equal(W[0] @ np.ones(64), VALUES[0] @ np.ones(64))
+    np.testing.assert_array_equal(W @ W.T, W.matmul_t(VALUES))

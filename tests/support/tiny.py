@@ -29,6 +29,8 @@ VARIANTS = {
     "llama-old-linear-long": ("llama", {"rope.scale_linear": 2.0}, ""),
     "llama-yarn-long": ("llama", _YARN, "wide_heads"),
     "mixtral": ("llama", _EXPERTS, "experts"),
+    "mixtral-gains": ("llama", _EXPERTS, "experts gains"),
+    "llama-epsilon-gains": ("llama", {"attention.layer_norm_rms_epsilon": 0.05}, "gains qkv_bias"),
     "mistral3-long": ("mistral3", _SHARPENED, "wide_heads"),
     "smollm3": ("smollm3", {"block_count": 5}, "tied"),
     "qwen2": ("qwen2", {}, "qkv_bias"),
@@ -51,6 +53,8 @@ VARIANTS = {
         {"block_count": 6, "attention.sliding_window": 20, "rope.freq_base": 1e6, "rope.scaling.factor": 8.0},
         "wide_heads qk_norm post_norms tied",
     ),
+    "gemma2-27b": ("gemma2", {**_CAPS, "block_count": 46}, "wide_heads post_norms tied"),
+    "gemma3-27b": ("gemma3", {"block_count": 62, "attention.sliding_window": 20}, "wide_heads qk_norm post_norms tied"),
     "phi2": (
         "phi2",
         {"rope.dimension_count": 4},
@@ -113,6 +117,16 @@ def _feed_forward_shapes(has, width, hidden):
     return shapes | {f"{name}.bias": shape[:1] for name, shape in matrices.items() if "ffn_bias" in has}
 
 
+def _gain_shapes(shapes):
+    """NVFP4 conversions have a `scale` and an `input_scale` for each matrix, or each expert."""
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and "gate_inp" not in name}
+    return {
+        name.replace("weight", part): shape[:-2] or (1,)
+        for name, shape in matrices.items()
+        for part in ("scale", "input_scale")
+    }
+
+
 def _shapes(keys, has):
     width, vocabulary = keys["embedding_length"], keys["vocab_size"]
 
@@ -135,6 +149,7 @@ def _shapes(keys, has):
         own |= _feed_forward_shapes(has, width, keys["feed_forward_length"])
         own |= {} if "parallel" in has else norm("post_attention_norm" if "delta" in has else "ffn_norm")
         own |= norm("post_attention_norm") | norm("post_ffw_norm") if "post_norms" in has else {}
+        own |= _gain_shapes(own) if "gains" in has else {}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     return shapes
 
@@ -146,7 +161,7 @@ def _random(name, shape):
     if name.endswith("ssm_a"):
         return -random.uniform(0.05, 1, shape)
     if len(shape) == 1:
-        return random.uniform(0.5, 1.5, shape) if name.endswith("weight") else random.normal(0, 0.4, shape)
+        return random.uniform(0.5, 1.5, shape) if name.endswith(("weight", "scale")) else random.normal(0, 0.4, shape)
     return random.normal(0, 0.25 if "embd" in name else 1.2 * shape[-1] ** -0.5, shape)
 
 

@@ -1,0 +1,210 @@
+"""Every operation on every device, against `numba`: alone, in the patterns that are fused, and in random graphs."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import graphs
+from support.graphs import Builder, rope
+
+from qcandle.devices import DEVICES
+from qcandle.graph import operations
+from qcandle.graph.operations import (
+    Apply,
+    Attend,
+    Columns,
+    Combine,
+    Convolve,
+    DeltaRule,
+    DeltaShape,
+    Embed,
+    ExpertLinear,
+    HeadNorm,
+    Heads,
+    Linear,
+    MemorySlot,
+    Norm,
+    Remember,
+    Rotate,
+    Route,
+    Sharpening,
+    SoftCap,
+    Spread,
+    StateSlot,
+)
+from qcandle.graph.values import Add, Multiply, Scale, Value
+
+WIDTH = 40  # not whole groups, so that padding shows
+HEADS = Heads(4, 2, 10)
+FAST_DEVICES = [name for name in DEVICES if name != "numba"]
+FLOAT32, HALF_CACHE, ROUNDED = 2e-5, 2e-3, 2e-2  # errors, as shares of the largest result
+
+
+def memory(b, keys=None):
+    return Remember(keys or b.rows(20), b.rows(20), MemorySlot(2, 10))
+
+
+def prepared(b, x):
+    return Rotate(HeadNorm(x, b.vector(10), 0.3), rope(6, True), 10)
+
+
+def convolved(b, x, length=4):
+    return Convolve(x, b.parameter(x.width, length), StateSlot((length - 1, x.width)))
+
+
+def delta(b, q, k, v):
+    rates = b.parameter(4, low=-1, high=-0.05)
+    return DeltaRule(
+        q, k, v, b.rows(4), b.rows(4), b.vector(4), rates, DeltaShape(2, 4, 10), 0.3, StateSlot((4, 10, 10))
+    )
+
+
+def delta_of_columns(b):
+    qkv = b.rows(80)
+    return delta(b, Columns(qkv, 0, 20), Columns(qkv, 20, 40), Columns(qkv, 40, 80))
+
+
+def one_expert_layer(b):
+    routes = Route(b.rows(5), 2, 2.5)
+    return Combine(ExpertLinear(Spread(b.rows(WIDTH), routes), routes, b.parameter(5, 33, WIDTH), b.vector(5)), routes)
+
+
+def gated_experts(b, gate_type, up_type):
+    """The router reads `x` in another form than the experts may."""
+    x = b.norm(b.rows(64))
+    routes = Route(b.linear(x, 5), 3, 1.0)
+    spread = Spread(x, routes)
+    gate, up = (ExpertLinear(spread, routes, b.parameter(5, 32, 64, type=type)) for type in (gate_type, up_type))
+    down = ExpertLinear(Apply(gate, "silu") * up, routes, b.parameter(5, 64, 32, type=up_type))
+    return b.rows(64) + Combine(down, routes)
+
+
+def updated(b, x, rows):
+    return b.linear(x, rows) + b.linear(b.linear(x, 3), rows)
+
+
+def gated(b, make):
+    x = b.rows(WIDTH)
+    return b.linear(Apply(make(b, x, 50), "gelu") * make(b, x, 50), WIDTH)
+
+
+def shared_memory(b):
+    shared = memory(b, prepared(b, b.rows(20)))
+    first = Attend(b.rows(WIDTH), shared, HEADS, 0.3)
+    return first + Attend(prepared(b, first), shared, HEADS, 0.2, window=5)
+
+
+CASES = {
+    "embed": (FLOAT32, lambda b: Embed(b.parameter(graphs.TOKENS, 64, type="Q4_0"))),
+    "embed positions": (FLOAT32, lambda b: b.rows(WIDTH, by="positions")),
+    "add": (FLOAT32, lambda b: b.rows(WIDTH) + b.rows(WIDTH)),
+    "multiply": (FLOAT32, lambda b: b.rows(WIDTH) * b.rows(WIDTH)),
+    "scale": (FLOAT32, lambda b: b.rows(WIDTH) * 3),
+    "silu": (FLOAT32, lambda b: Apply(b.rows(WIDTH, 9), "silu")),
+    "gelu": (FLOAT32, lambda b: Apply(b.rows(WIDTH), "gelu")),
+    "sigmoid, then a norm": (FLOAT32, lambda b: b.norm(Apply(b.rows(WIDTH), "sigmoid"))),
+    "soft cap": (FLOAT32, lambda b: SoftCap(b.rows(WIDTH, 9), 3.0)),
+    "columns": (FLOAT32, lambda b: b.norm(Columns(b.rows(WIDTH), 3, 38))),
+    "linear": (FLOAT32, lambda b: Linear(b.rows(WIDTH), b.parameter(33, WIDTH), b.vector(33), b.vector(1))),
+    "quantized linear": (ROUNDED, lambda b: b.linear(b.rows(64), 33, "Q4_0")),
+    "capped linear": (FLOAT32, lambda b: SoftCap(b.linear(b.rows(WIDTH), 33), 0.5) + b.rows(33)),
+    "updated linear": (FLOAT32, lambda b: updated(b, b.rows(WIDTH), 33)),
+    "gated": (FLOAT32, lambda b: gated(b, Builder.linear)),
+    "gated and updated": (FLOAT32, lambda b: gated(b, updated)),
+    "norm": (FLOAT32, lambda b: b.norm(b.rows(WIDTH))),
+    "layer norm": (FLOAT32, lambda b: b.norm(b.rows(WIDTH), centered=True)),
+    "added norm": (FLOAT32, lambda b: b.rows(WIDTH) + b.norm(b.rows(WIDTH), centered=True)),
+    "head norm": (FLOAT32, lambda b: HeadNorm(b.rows(WIDTH), b.vector(10), 0.3)),
+    "gated head norm": (FLOAT32, lambda b: HeadNorm(b.rows(WIDTH), b.vector(10), 0.3) * Apply(b.rows(WIDTH), "silu")),
+    "rotate neighbours": (FLOAT32, lambda b: Rotate(b.rows(WIDTH), rope(10, False), 10)),
+    "rotate halves in part": (FLOAT32, lambda b: Rotate(b.rows(WIDTH), rope(6, True), 10)),
+    "attend": (HALF_CACHE, lambda b: Attend(b.rows(WIDTH), memory(b), HEADS, 0.3)),
+    "attend with settings": (
+        HALF_CACHE,
+        lambda b: Attend(b.rows(WIDTH), memory(b), HEADS, 1, 7, 2.0, Sharpening(0.5, 9)),
+    ),
+    "prepared and gated attention": (
+        HALF_CACHE,
+        lambda b: (
+            Attend(prepared(b, b.rows(WIDTH)), memory(b, prepared(b, b.rows(20))), HEADS, 0.3)
+            * Apply(b.rows(WIDTH), "sigmoid")
+        ),
+    ),
+    "shared memory": (HALF_CACHE, shared_memory),
+    "convolve": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH))),
+    "convolve one tap": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH), length=1)),
+    "gated convolution": (
+        FLOAT32,
+        lambda b: Apply(convolved(b, b.rows(WIDTH) * b.rows(WIDTH)), "silu") * b.rows(WIDTH),
+    ),
+    "delta rule": (FLOAT32, lambda b: delta(b, b.rows(20), b.rows(20), b.rows(WIDTH))),
+    "delta rule of columns": (FLOAT32, delta_of_columns),
+    "experts": (FLOAT32, one_expert_layer),
+    "quantized experts": (ROUNDED, lambda b: gated_experts(b, "Q4_0", "Q8_0")),
+    "experts of both forms": (ROUNDED, lambda b: gated_experts(b, "F16", "Q8_0")),
+}
+
+
+def assert_conforms(device, outputs, tensors, tolerance):
+    expected = graphs.run("numba", outputs, tensors)
+    assert expected.shape[0] == 23
+    assert expected.std() > 0
+    np.testing.assert_allclose(graphs.run(device, outputs, tensors), expected, atol=tolerance * np.abs(expected).max())
+
+
+def test_every_operation_has_a_case():
+    defined = {kind for kind in vars(operations).values() if isinstance(kind, type) and issubclass(kind, Value)}
+    assert graphs.operations_in([make(Builder()) for _, make in CASES.values()]) == defined - {Value} | {
+        Add,
+        Multiply,
+        Scale,
+    }
+
+
+@pytest.mark.parametrize("device", FAST_DEVICES)
+@pytest.mark.parametrize("case", CASES)
+def test_operation(case, device, each_target):
+    tolerance, make = CASES[case]
+    builder = Builder()
+    assert_conforms(device, [make(builder)], builder.tensors, tolerance)
+
+
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_keys_and_values_beyond_float16_are_clipped_to_it(device):
+    def attention(limit):
+        b = Builder()
+        output = Attend(b.rows(WIDTH), Remember(b.rows(20, 1e5), b.rows(20, 1e5), MemorySlot(2, 10)), HEADS, 1e-5)
+        return [output], {
+            name: graphs.from_array(np.clip(np.asarray(t), -limit, limit)) for name, t in b.tensors.items()
+        }
+
+    np.testing.assert_allclose(graphs.run(device, *attention(np.inf)), graphs.run("numba", *attention(65504)), atol=100)
+
+
+STEPS = [
+    lambda b, x, y: x + y,
+    lambda b, x, y: x * y,
+    lambda b, x, y: b.linear(x, WIDTH),
+    lambda b, x, y: y + b.linear(x, WIDTH),
+    lambda b, x, y: updated(b, x, WIDTH),
+    lambda b, x, y: Apply(b.linear(x, WIDTH), "silu") * y,
+    lambda b, x, y: b.linear(Apply(x, "silu"), WIDTH),
+    lambda b, x, y: Apply(x, "sigmoid"),
+    lambda b, x, y: SoftCap(x, 2.0),
+    lambda b, x, y: b.norm(x),
+    lambda b, x, y: Norm(x, b.vector(WIDTH), None, 0.3, False) + y,
+    lambda b, x, y: prepared(b, x),
+    lambda b, x, y: convolved(b, x),
+    lambda b, x, y: Attend(x, Remember(y, x, MemorySlot(4, 10)), Heads(4, 4, 10), 0.1),
+]
+
+
+@pytest.mark.parametrize("device", FAST_DEVICES)
+@given(st.integers(0, 1 << 32))
+def test_random_graphs_whose_values_have_many_readers(device, seed):
+    random, builder = np.random.default_rng(seed), Builder()
+    values = [builder.rows(WIDTH, 1)]
+    for step in random.choice(STEPS, 14):
+        x, y = (values[-min(len(values), random.geometric(0.5))] for _ in range(2))
+        values.append(step(builder, x, y))
+    assert_conforms(device, [values[-1], values[random.integers(len(values))]], builder.tensors, 5e-3)

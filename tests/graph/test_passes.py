@@ -1,0 +1,103 @@
+"""What the passes make of each family: a fusion that stops matching changes no result, so it is pinned here."""
+
+import pytest
+from support import tiny
+from support.adapters import write_adapter
+from support.graphs import Builder
+
+import qcandle
+from qcandle.backends.cpu import schedule
+from qcandle.backends.cpu.plan import profiling
+from qcandle.graph.buffers import in_stages, shared_buffers
+from qcandle.graph.operations import Apply, Rotate
+from qcandle.graph.values import ordered
+from qcandle.graph.wanted import only_wanted_rows
+from qcandle.models.families import FAMILIES
+
+ATTEND = ["rope and cache", "attention", "merge attention", "attn_output"]
+ATTENTION = ["norm", "attn_q, attn_k, attn_v", *ATTEND]
+STACKED_ATTENTION = ["norm", "attn_qkv", *ATTEND]
+DENSE = ["norm", "gate and up", "ffn_down"]
+EXPERTS = ["norm", "ffn_gate_inp", "route", "route", "route", "gate and up", "ffn_down_exps", "add experts"]
+DELTA = ["norm", "attn_qkv, ssm_beta, ssm_alpha, attn_gate", "convolution", "delta rule", "norm"]
+CONVOLUTION = ["norm", "in_proj", "convolution", "round activations", "out_proj"]
+LLAMA = [*ATTENTION, *DENSE]
+SANDWICH = [*ATTENTION, "norm", *DENSE, "norm"]
+
+JOBS = {  # between the first look-up and the last norm
+    "llama": LLAMA * 2,
+    "mistral3": LLAMA * 2,
+    "smollm3": LLAMA * 5,
+    "qwen2": LLAMA * 2,
+    "qwen3": LLAMA * 2,
+    "qwen3moe": [*ATTENTION, *EXPERTS] * 2,
+    "qwen35": [*DELTA, "round activations", "ssm_out", *DENSE, *LLAMA] * 2,
+    "gemma2": ["multiply", *SANDWICH * 2],
+    "gemma3": ["multiply", *SANDWICH * 6],
+    "phi2": ["norm", "attn_q, attn_k, attn_v", *ATTEND[:3], "gate and up", "ffn_down", "attn_output"] * 2,
+    "phi3": [*STACKED_ATTENTION, *DENSE] * 2,
+    "glm4": SANDWICH * 2,
+    "lfm2": [*CONVOLUTION, *DENSE, *LLAMA, *CONVOLUTION, *DENSE],
+    "gpt2": ["expand rows", "add", *[*STACKED_ATTENTION, *DENSE] * 2],
+}
+
+
+def jobs_of(model, ids):
+    jobs = []
+    with profiling(lambda found, _: jobs.extend(found)):
+        model.context().feed(ids)
+    return jobs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_familys_jobs(family, tmp_path):
+    variant = next(name for name, (architecture, _, _) in tiny.VARIANTS.items() if architecture == family)
+    jobs = jobs_of(qcandle.load(tiny.write(tmp_path / "m", *tiny.contents(variant))), [1])
+    assert [job.name for job in jobs[1:-2]] == JOBS[family]
+
+
+def test_adapters_add_one_job_before_each_product(tmp_path):
+    metadata, tensors = tiny.contents("llama")
+    layers = {name: tensor for name, tensor in tensors.items() if name.startswith("blk")}
+    adapters = {write_adapter(tmp_path / "a", layers, 4, "llama")[0]: 1.0}
+    names = [
+        job.name for job in jobs_of(qcandle.load(tiny.write(tmp_path / "m", metadata, tensors), adapters=adapters), [1])
+    ]
+    assert [name for name in names[1:-2] if name != "adapters"] == JOBS["llama"]
+    assert names.count("adapters") == 8
+
+
+def test_a_prompts_last_layer_goes_on_with_one_row(model):
+    first, last = (job.cost for job in jobs_of(model, [1] * 50) if job.name == "ffn_down")
+    assert first == 50 * last
+
+
+def test_what_depends_on_positions_keeps_every_row():
+    b = Builder()
+    (output,) = only_wanted_rows([b.linear(Rotate(b.linear(b.rows(8), 8), None, 8), 8)])
+    assert [value.extent.wanted_only for value in ordered([output])] == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize(("in_place", "buffers"), [(False, 3), (True, 2)])
+def test_a_long_chain_needs_few_buffers(in_place, buffers):
+    x = Builder().rows(8)
+    for _ in range(5000):
+        x = x + Apply(x, "silu")
+    owners = shared_buffers(
+        in_stages([x]), [x], lambda _: 0, lambda value: getattr(value, "x", None) if in_place else None
+    )
+    assert len(set(owners.values())) == buffers
+
+
+def test_a_steps_memory_does_not_grow_with_the_layers(tmp_path, monkeypatch):
+    def buffers(layers):
+        made.clear()
+        qcandle.load(tiny.write(tmp_path / f"{layers}", *tiny.contents("llama", block_count=layers))).context().feed(
+            [1, 2]
+        )
+        return len(made)
+
+    made = []
+    new_rows = schedule.new_rows
+    monkeypatch.setattr(schedule, "new_rows", lambda *shape: made.append(shape) or new_rows(*shape))
+    assert buffers(2) == buffers(9) > 0
