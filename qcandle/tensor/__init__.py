@@ -1,1 +1,1 @@
-"""`QTensor`, and `quantize`."""
+"""`QTensor`, a tensor in its stored form; `quantize`, with its `encoding` and `fitting`; and the tensor's Numba type."""
