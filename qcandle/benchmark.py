@@ -39,6 +39,7 @@ class Phase:
 @dataclass(frozen=True)
 class Report:
     cpu: str
+    device: str
     threads: int
     depth: int
     load_seconds: float
@@ -130,5 +131,13 @@ def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profil
     generation = phase(1, workload.depth + workload.prompt, workload.generated, 1)
     ceilings = memory / 1e9, arithmetic / 1e9
     return Report(
-        machine.describe(), threads, workload.depth, load_seconds, sum(compiles), *ceilings, prompt, generation
+        machine.describe(),
+        model.device,
+        threads,
+        workload.depth,
+        load_seconds,
+        sum(compiles),
+        *ceilings,
+        prompt,
+        generation,
     )

@@ -22,7 +22,7 @@ def _print_profile(name: str, phase: "Phase") -> None:
 
 
 def _print(report: "Report") -> None:
-    print(f"{report.cpu}, {report.threads} threads, depth {report.depth}")
+    print(f"{report.cpu}, device {report.device}, {report.threads} threads, depth {report.depth}")
     print(f"ceilings: {report.memory_ceiling_gb_s:.1f} GB/s, {report.arithmetic_ceiling_gmac_s:.0f} GMAC/s of int8")
     print(f"load: {report.load_seconds:.2f} s, compile: {report.compile_seconds:.2f} s\n")
     phases = {"prompt": report.prompt, "generation": report.generation}
