@@ -154,7 +154,7 @@ class _Pass:
             case DeltaRule(queries, keys, values, betas, rates, rate_bias, log_decay, shape, epsilon, slot):
                 q, k, v = (_heads(at[part], shape.size) for part in (queries, keys, values))
                 strengths = layers.sigmoid(at[betas])
-                decays = np.exp(weights[log_decay] * np.logaddexp(0, at[rates] + weights[rate_bias]))  # by softplus
+                decays = recurrent.decays(at[rates], weights[rate_bias], weights[log_decay])
                 recalled = recurrent.delta_rule(q, k, v, strengths, decays, epsilon, text.cache.state_of(slot))
                 return recalled.reshape(at[values].shape)
 

@@ -24,6 +24,17 @@ def convolve(x: Floats, taps: Floats, state: Floats) -> Floats:
 
 
 @njit
+def decays(rates: Floats, bias: Floats, log_decay: Floats) -> Floats:
+    """How much of its memory each head keeps at each token. `log_decay` is negative, so that is from 0 to 1."""
+    out = np.empty_like(rates)
+    for token in range(len(rates)):
+        for head in range(len(bias)):
+            elapsed = np.logaddexp(0.0, rates[token, head] + bias[head])  # softplus, which is never negative
+            out[token, head] = np.exp(log_decay[head] * elapsed)
+    return out
+
+
+@njit
 def unit_length(x: Floats, epsilon: float) -> Floats:
     return x / np.sqrt((x * x).sum() + epsilon)
 
