@@ -1,1 +1,1 @@
-"""`QTensor`, a tensor in its stored form; `quantize`, with its `encoding` and `fitting`; and the tensor's Numba type."""
+"""`QTensor`, a tensor in its stored form; `quantize`, with its `encoding` and `fitting`; and its Numba type."""

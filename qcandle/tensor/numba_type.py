@@ -9,12 +9,14 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
+from numba.core.registry import cpu_target
 from numba.extending import (
     NativeValue,
     box,
     intrinsic,
     make_attribute_wrapper,
     models,
+    overload,
     overload_method,
     register_jitable,
     register_model,
@@ -257,3 +259,13 @@ def _matmul_t(w: Any, x: Any) -> Callable[..., Any]:
         return _with_width(out, rows, np.float32).reshape(x.shape[:-1] + (rows,))  # noqa: RUF005
 
     return matmul_t
+
+
+@overload(len, strict=False)
+def _length(w: Any) -> Any:
+    return (lambda w: w.shape[0]) if isinstance(w, QTensorType) else None
+
+
+# A tensor that is a global is first met in the middle of a compilation, after Numba has looked for new types.
+cpu_target.typing_context.refresh()
+cpu_target.target_context.refresh()

@@ -103,6 +103,8 @@ class QTensor:
         values = np.asarray(x)
         if values.dtype.kind not in "biuf":
             return NotImplemented
+        if values.shape[-2:][:1] != self._shape[1:]:
+            raise InputError(f"cannot multiply a tensor of shape {self._shape} by x of shape {values.shape}")
         return self.matmul_t(values) if values.ndim < 2 else self.matmul_t(values.swapaxes(-1, -2)).swapaxes(-1, -2)
 
     def __getitem__(self, index: Any) -> QTensor:
@@ -160,6 +162,21 @@ class QTensor:
             expand_rows(plan, matrix, None, out)
             plan.run()
         return np.ascontiguousarray(out[:, : matrix.columns]).reshape(self._shape)
+
+    def dot(self, row: int, x: NDArray[Any]) -> Any:
+        """Fused in Numba. This is here, as the next is, so that such a function also runs in plain Python."""
+        return self._row(row, x) @ x
+
+    def dequantize_row(self, row: int, out: NDArray[Any]) -> None:
+        out[:] = self._row(row, out)
+
+    def _row(self, row: int, beside: NDArray[Any]) -> NDArray[np.float32]:
+        data = self.data
+        if not 0 <= row < len(data):
+            raise BadIndexError("the QTensor has no such row")
+        if np.shape(beside) != self._shape[-1:]:
+            raise InputError("the array is not as long as a row of the QTensor")
+        return QTensor(data[row], self.dtype, self._shape[-1:]).dequantize(threads=1)
 
     def matmul_t(self, x: ArrayLike, *, exact: bool = False, threads: int | None = None) -> NDArray[np.float32]:
         """`x @ w.T` for `x` of (..., columns). Beside quantized weights, `x` is rounded to int8 unless `exact`."""

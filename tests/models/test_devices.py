@@ -42,13 +42,43 @@ def test_commands_run_on_numba(talker_path):
     fails(*bench, "--profile", saying="only the cpu device")
 
 
-def test_a_damaged_numba_cache_only_costs_time(talker_path, tmp_path):
-    script = "import numpy as np; from qcandle.backends.numba.layers import silu; print(silu(np.zeros(1) + 50))"
-    for _ in range(3):
-        assert run_python("-c", script, env={"QCANDLE_CACHE_DIR": str(tmp_path)}).stdout == "[50.]\n"
-        entries = list(tmp_path.rglob("*.nb?"))
-        assert len(entries) == 2
-        entries[0].write_bytes(entries[0].read_bytes()[:40])
+def test_a_damaged_numba_cache_only_costs_time(tmp_path):
+    script = "import numpy as np; from qcandle.backends.numba.layers import silu\n"
+    script += "print(silu(np.zeros(1) + 50), len(silu.stats.cache_hits))"
+
+    def printed():
+        return run_python("-c", script, env={"QCANDLE_CACHE_DIR": str(tmp_path)}).stdout
+
+    assert [printed(), printed()] == ["[50.] 0\n", "[50.] 1\n"]
+    (entry,) = tmp_path.rglob("numba_*")
+    saved = entry.read_bytes()
+    entry.write_bytes(saved[:1000] + bytes(1000) + saved[2000:])
+    assert printed() == "[50.] 0\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_while_numba_compiles(tmp_path):
+    script = """
+import os, signal, threading, numpy as np
+from numba.core.compiler_lock import global_compiler_lock as lock
+from qcandle.backends.numba.layers import gelu, silu
+thread = threading.Thread(target=gelu, args=(np.zeros(1),))
+thread.start()
+while thread.is_alive() and lock._lock.acquire(blocking=False):
+    lock._lock.release()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(silu(np.zeros(1))[0]))
+print(os.wait()[1])
+"""
+    assert run_python("-W", "ignore", "-c", script, env={"QCANDLE_CACHE_DIR": str(tmp_path)}).stdout == "0\n"
+
+
+def test_a_debugger_can_step_through_numbas_kernels(talker_path):
+    script = "import qcandle, sys; print(*qcandle.load(sys.argv[1], device='numba').context().feed([1, 2]))"
+    interpreted = run_python("-c", script, talker_path, env={"NUMBA_DISABLE_JIT": "1"}).stdout.split()
+    compiled = qcandle.load(talker_path, device="numba").context().feed([1, 2])
+    np.testing.assert_allclose(np.float32(interpreted), compiled, atol=1e-6)
 
 
 def test_numba_is_a_plain_llama_in_float64(tmp_path):

@@ -88,7 +88,7 @@ def test_arrays_of_any_layout():
 
 def test_a_wrong_row_or_length_raises():
     w, _ = tensor("Q4_0", columns=64)
-    for method in (dot, dequantize_row):
+    for method in (dot, dequantize_row, dot.py_func, dequantize_row.py_func):
         for row in (-1, len(w)):
             with pytest.raises(IndexError, match="no such row"):
                 method(w, row, numbers(64))
@@ -118,6 +118,11 @@ def test_a_tensor_as_a_global_and_as_a_result():
     dot(w, 0, x)
     references_after = sys.getrefcount(w.data)
     assert references_after == references_before
+
+
+def test_a_global_may_be_the_first_tensor_that_numba_meets():
+    script = "import numba, numpy as np, qcandle; w = qcandle.QTensor(np.ones((3, 32), 'f4'), 'F32', (3, 32))\n"
+    assert run_python("-c", script + "print(numba.njit(lambda: w.dot(len(w) - 1, np.ones(32)))())").stdout == "32.0\n"
 
 
 CACHED = """

@@ -103,6 +103,8 @@ def test_the_tensor_on_the_left_is_fused_too(shape, monkeypatch):
     np.testing.assert_allclose(W @ x, VALUES @ x, atol=0.02 * np.abs(VALUES @ x).max())
 
 
-def test_other_products_with_the_tensor_on_the_left_are_numpys():
+def test_other_products_with_the_tensor_on_the_left():
+    with pytest.raises(ValueError, match=r"x of shape \(7, 2\)"):
+        W @ np.ones((7, 2))
     np.testing.assert_array_equal(W[0] @ np.ones(64), VALUES[0] @ np.ones(64))
     np.testing.assert_array_equal(W @ W.T, W.matmul_t(VALUES))
