@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -53,7 +54,7 @@ class Loading:
     chat_template: ChatTemplate = None
     lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA adapter. May be repeated.")] = None
 
-    def load(self, source: str, progress: Progress) -> "qcandle.Model":
+    def load(self, source: str | Path, progress: Progress) -> "qcandle.Model":
         from qcandle.convert.sources import resolve
         from qcandle.cores import thread_count
         from qcandle.devices import device_named

@@ -132,3 +132,9 @@ def test_a_deep_line_spoils_only_itself(talker_path, tmp_path):
         "the JSON Schema has more than 2000 different $refs",
         None,
     ]
+
+
+def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "in").write_text('{"prompt": "x"}')
+    fails("batch", "./no-folder/model", tmp_path / "in", tmp_path / "out", saying="cannot open")
