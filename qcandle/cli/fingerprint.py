@@ -43,7 +43,8 @@ def fingerprint(
     if loading.lora:
         given["lora"] = [(_contents([path]), scale) for path, scale in map(options._adapter, loading.lora)]
     flags = {f"--{name.strip('_').replace('_', '-')}": value for name, value in {**given, **read}.items()}
-    settings = {"model": _contents(siblings(model) or [model]), **flags}
+    files = [file for file in siblings(model) or [model] if file.exists()]  # a whole file may have a shard's name
+    settings = {"model": _contents(files), **flags}
     return {
         name: hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:12]
         for name, value in settings.items()

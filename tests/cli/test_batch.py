@@ -138,3 +138,9 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "in").write_text('{"prompt": "x"}')
     fails("batch", "./no-folder/model", tmp_path / "in", tmp_path / "out", saying="cannot open")
+
+
+def test_a_whole_model_may_be_named_like_a_shard(talker_path, tmp_path):
+    merged = shutil.copy(talker_path, tmp_path / "m-00001-of-00002.gguf")
+    (tmp_path / "in").write_text('{"prompt": "x"}')
+    assert "1 answered" in run("batch", merged, tmp_path / "in", tmp_path / "out", "-n", 1).stderr
