@@ -161,7 +161,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         scopes = {key: options.pop(key) for key in ("_loop_vars", "_block_vars") if key in options}
         action = partial(super().call, context, function, **scopes)
-        method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
+        is_bound = hasattr(function, "__self__")
+        method = function if is_bound else getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
         if name := self._function_names.get(id(function)):
             return _spend(name, costs.FUNCTIONS[name], action, arguments, options)
         if isinstance(owner := getattr(method, "__self__", None), _BUILT_IN):

@@ -1,5 +1,6 @@
 """A template's limits hold whatever it does, and change nothing within them."""
 
+import functools
 import json
 import tracemalloc
 
@@ -120,6 +121,16 @@ def test_the_clock_is_always_watched(source, monkeypatch):
 )
 def test_within_the_limits_it_is_jinja(source):
     assert render(source, {}) == ImmutableSandboxedEnvironment().from_string(source).render()
+
+
+def test_a_method_that_wraps_one_of_str_is_estimated_too():
+    class Markup(str):  # as in MarkupSafe 2
+        @functools.wraps(str.center)
+        def center(self, width):
+            pytest.fail("the call was made")
+
+    with pytest.raises(QcandleError, match="center could take"):
+        render("{{ text.center(100000000) }}", {"text": Markup("x")})
 
 
 def test_a_long_conversation_may_be_built_up_piece_by_piece():
