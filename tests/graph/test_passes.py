@@ -51,7 +51,7 @@ def jobs_of(model, ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_jobs(family, tmp_path):
-    variant = next(name for name, (architecture, _, _) in tiny.VARIANTS.items() if architecture == family)
+    variant = family if family in tiny.VARIANTS else f"{family}-long"
     jobs = jobs_of(qcandle.load(tiny.write(tmp_path / "m", *tiny.contents(variant))), [1])
     assert [job.name for job in jobs[1:-2]] == JOBS[family]
 

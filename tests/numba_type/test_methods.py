@@ -1,5 +1,6 @@
 """A QTensor in a user's own Numba functions."""
 
+import shutil
 import sys
 
 import numba
@@ -142,6 +143,11 @@ print(sum(sums.stats.cache_hits.values()))
 """
 
 
-def test_a_second_process_finds_each_format_in_numbas_cache(tmp_path):
+def test_numbas_cache_keeps_each_format_until_qcandle_changes(project, tmp_path):
     (tmp_path / "mine.py").write_text(CACHED)
     assert [run_python(tmp_path / "mine.py").stdout for _ in range(2)] == ["0\n", "2\n"]
+
+    shutil.copytree(project / "qcandle", tmp_path / "qcandle", ignore=shutil.ignore_patterns("__pycache__"))
+    with (tmp_path / "qcandle/tensor/__init__.py").open("a") as file:  # as a new release might change a format
+        file.write("from qcandle.quant.formats import Q4_0\nQ4_0.zero = 4\n")
+    assert run_python(tmp_path / "mine.py").stdout == "0\n"

@@ -11,6 +11,7 @@ _YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.
 _SHARPENED = {**_YARN, "attention.temperature_scale": 0.5, "rope.scaling.yarn_log_multiplier": 0.7}
 _EXPERTS = {"expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
 _LONGROPE = {"rope.scaling.attn_factor": 1.2, "rope.dimension_count": 6}
+_QWEN35_ROPE = {"rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
 _CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
 _DELTA = {
     "ssm.conv_kernel": 4,
@@ -38,19 +39,30 @@ VARIANTS = {
     "qwen3moe": ("qwen3moe", _EXPERTS, "wide_heads qk_norm experts"),
     "qwen35": (
         "qwen35",
-        {
-            **_DELTA,
-            "block_count": 4,
-            "full_attention_interval": 2,
-            "rope.dimension_count": 8,
-            "rope.dimension_sections": [2, 1, 1, 0],
-        },
+        {**_DELTA, **_QWEN35_ROPE, "block_count": 4, "full_attention_interval": 2},
+        "wide_heads qk_norm delta",
+    ),
+    "qwen35-epsilon": (
+        "qwen35",
+        {**_DELTA, **_QWEN35_ROPE, "full_attention_interval": 2, "attention.layer_norm_rms_epsilon": 0.05},
         "wide_heads qk_norm delta",
     ),
     "gemma2": ("gemma2", {**_CAPS, "attention.sliding_window": 20}, "wide_heads post_norms tied"),
     "gemma3": (
         "gemma3",
         {"block_count": 6, "attention.sliding_window": 20, "rope.freq_base": 1e6, "rope.scaling.factor": 8.0},
+        "wide_heads qk_norm post_norms tied",
+    ),
+    "gemma3-keys": (
+        "gemma3",
+        {
+            "block_count": 3,
+            "attention.sliding_window": 20,
+            "attention.sliding_window_pattern": [False, True, False],
+            "rope.freq_base_swa": 300.0,
+            "final_logit_softcapping": 4.0,
+            "attention.layer_norm_rms_epsilon": 0.05,
+        },
         "wide_heads qk_norm post_norms tied",
     ),
     "gemma2-27b": ("gemma2", {**_CAPS, "block_count": 46}, "wide_heads post_norms tied"),
@@ -63,6 +75,12 @@ VARIANTS = {
     "phi3": ("phi3", {**_LONGROPE, "rope.scaling.original_context_length": 4096}, "fused_qkv fused_gate longrope"),
     "phi3-long": ("phi3", {**_LONGROPE, "rope.scaling.original_context_length": 256}, "fused_qkv fused_gate longrope"),
     "glm4": ("glm4", {"rope.dimension_count": 8}, "wide_heads qkv_bias post_norms fused_gate"),
+    "glm4-sections": ("glm4", _QWEN35_ROPE, "wide_heads qkv_bias post_norms fused_gate"),
+    "lfm2-window": (
+        "lfm2",
+        {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3, "attention.sliding_window": 20},
+        "qk_norm convolution tied",
+    ),
     "lfm2": (
         "lfm2",
         {"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3},

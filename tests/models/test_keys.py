@@ -1,0 +1,47 @@
+"""Two ways for a file to say the same thing give the same logits."""
+
+import numpy as np
+import pytest
+from support import tiny
+
+import qcandle
+from qcandle import QcandleError
+
+
+@pytest.fixture
+def logits(tmp_path):
+    def compute(name, tensors, **keys):
+        path = tiny.write(tmp_path / name, *tiny.contents(name, **keys))
+        return qcandle.load(path, tensors=tensors).context().feed(range(20), all_logits=True)
+
+    return compute
+
+
+def test_the_outputs_scale(logits):
+    np.testing.assert_allclose(logits("llama", {"output.scale": [3.0]}), 3 * logits("llama", {}), rtol=1e-6)
+
+
+def test_a_tied_outputs_bias(logits):
+    bias = np.arange(tiny.VOCABULARY, dtype="f4")
+    np.testing.assert_array_equal(logits("qwen3", {"output.bias": bias}), logits("qwen3", {}) + bias)
+
+
+def test_the_delta_rules_matrices_in_pairs(logits):
+    tensors, changes = tiny.contents("qwen35")[1], {}
+    for joint, parts in {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha_cat": ("ssm_beta", "ssm_alpha"),
+    }.items():
+        names = [f"blk.2.{part}.weight" for part in parts]
+        changes |= {f"blk.2.{joint}.weight": np.vstack([tensors[name] for name in names]), **dict.fromkeys(names)}
+    np.testing.assert_array_equal(logits("qwen35", changes), logits("qwen35", {}))
+
+
+def test_separate_experts_of_different_types(logits):
+    experts = tiny.contents("mixtral")[1]["blk.0.ffn_up_exps.weight"].astype("f2")
+    types = "f2", "f4", "f8", "f2", "f2", "f2"
+    apart = {f"blk.0.ffn_up.{index}.weight": experts[index].astype(types[index]) for index in range(6)}
+    apart["blk.0.ffn_up_exps.weight"] = None
+    np.testing.assert_array_equal(logits("mixtral", apart), logits("mixtral", {"blk.0.ffn_up_exps.weight": experts}))
+    with pytest.raises(QcandleError, match=r"no tensor 'blk.0.ffn_up.2.weight'"):
+        logits("mixtral", apart | {"blk.0.ffn_up.2.weight": None})
