@@ -41,7 +41,7 @@ class Extent(NamedTuple):
 class Value:
     """A matrix with a row for each token, and how it is computed.
 
-    Each subclass is an operation, and a frozen dataclass. Its fields that hold values are its inputs.
+    Each subclass is an operation, and a dataclass that never changes. Its fields that hold values are its inputs.
     """
 
     needs_all_rows: ClassVar[bool] = False  # it depends on positions, or passes something between tokens
@@ -51,7 +51,7 @@ class Value:
         extent: ClassVar[Extent]
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, frozen=True, eq=False, repr=False)
+        dataclass(cls, eq=False, repr=False)  # frozen only to the type checker: the real thing would slow each start
 
     def __post_init__(self) -> None:
         fields = vars(self)
