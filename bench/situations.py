@@ -220,6 +220,11 @@ def speculation(path: Path) -> Figures:
     return figures
 
 
+def numba_device(path: Path) -> Figures:
+    cpu, numba = (partial(steps, qcandle.load(path, device=name), count=64) for name in ("cpu", "numba"))
+    return {"generation rate on numba / on cpu": ratio(cpu, numba)}
+
+
 SITUATIONS = (
     four_tokens,
     sampling,
@@ -231,6 +236,7 @@ SITUATIONS = (
     adapter,
     batching,
     speculation,
+    numba_device,
 )
 
 if __name__ == "__main__":
