@@ -14,6 +14,7 @@ from qcandle.graph.rope import Rope
 from qcandle.graph.values import Extent, Parameter, Value
 
 Function: TypeAlias = Literal["silu", "gelu", "sigmoid"]
+Gating: TypeAlias = Literal["softmax", "sigmoid"]
 
 
 class Heads(NamedTuple):
@@ -105,6 +106,17 @@ class Apply(Value):
 
     x: Value
     function: Function
+
+
+class ScaleRows(Value):
+    """x * factors, which have one column."""
+
+    x: Value
+    factors: Value
+
+    def _extent(self) -> Extent:
+        assert self.factors.extent == self.x.extent._replace(width=1)
+        return self.x.extent
 
 
 class SoftCap(Value):
@@ -199,14 +211,18 @@ class DeltaRule(Value):
 
 
 class Route(Value):
-    """Each token's `used` best experts, weighted by the softmax of their logits, times `scale`.
+    """Each token's `used` best experts, and their weights. Only the next three operations can read it.
 
-    Only the next three operations can read it.
+    An expert's score is the softmax or the sigmoid of the logits, and `bias` counts only for choosing. A weight is the
+    score times `scale`, and if `normalize`, over the sum of the chosen scores.
     """
 
     logits: Value
     used: int
     scale: float
+    gating: Gating = "softmax"
+    normalize: bool = True
+    bias: Parameter | None = None
 
 
 class Spread(Value):

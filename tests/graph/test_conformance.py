@@ -27,6 +27,7 @@ from qcandle.graph.operations import (
     Remember,
     Rotate,
     Route,
+    ScaleRows,
     Sharpening,
     SoftCap,
     Spread,
@@ -64,9 +65,11 @@ def delta_of_columns(b):
     return delta(b, Columns(qkv, 0, 20), Columns(qkv, 20, 40), Columns(qkv, 40, 80))
 
 
-def one_expert_layer(b):
-    routes = Route(b.rows(5), 2, 2.5)
-    return Combine(ExpertLinear(Spread(b.rows(WIDTH), routes), routes, b.parameter(5, 33, WIDTH), b.vector(5)), routes)
+def one_expert_layer(b, gating="softmax", normalize=True, biased=False):
+    routes = Route(b.rows(35), 2, 2.5, gating, normalize, b.parameter(35, low=0, high=0.3) if biased else None)
+    return Combine(
+        ExpertLinear(Spread(b.rows(WIDTH), routes), routes, b.parameter(35, 33, WIDTH), b.vector(35)), routes
+    )
 
 
 def gated_experts(b, gate_type, up_type):
@@ -100,6 +103,7 @@ CASES = {
     "add": (FLOAT32, lambda b: b.rows(WIDTH) + b.rows(WIDTH)),
     "multiply": (FLOAT32, lambda b: b.rows(WIDTH) * b.rows(WIDTH)),
     "scale": (FLOAT32, lambda b: b.rows(WIDTH) * 3),
+    "scale rows": (FLOAT32, lambda b: ScaleRows(b.rows(WIDTH), b.rows(1))),
     "silu": (FLOAT32, lambda b: Apply(b.rows(WIDTH, 9), "silu")),
     "gelu": (FLOAT32, lambda b: Apply(b.rows(WIDTH), "gelu")),
     "sigmoid, then a norm": (FLOAT32, lambda b: b.norm(Apply(b.rows(WIDTH), "sigmoid"))),
@@ -140,6 +144,10 @@ CASES = {
     "delta rule": (FLOAT32, lambda b: delta(b, b.rows(20), b.rows(20), b.rows(WIDTH))),
     "delta rule of columns": (FLOAT32, delta_of_columns),
     "experts": (FLOAT32, one_expert_layer),
+    "experts by plain scores": (FLOAT32, lambda b: one_expert_layer(b, "softmax", False)),
+    "experts with a bias": (FLOAT32, lambda b: one_expert_layer(b, "softmax", True, True)),
+    "experts by sigmoids": (FLOAT32, lambda b: one_expert_layer(b, "sigmoid", False)),
+    "experts by sigmoids with a bias": (FLOAT32, lambda b: one_expert_layer(b, "sigmoid", True, True)),
     "quantized experts": (ROUNDED, lambda b: gated_experts(b, "Q4_0", "Q8_0")),
     "experts of both forms": (ROUNDED, lambda b: gated_experts(b, "F16", "Q8_0")),
 }

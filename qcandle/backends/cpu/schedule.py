@@ -11,11 +11,11 @@ from qcandle.backends.cpu.placement import Placed
 from qcandle.backends.cpu.products.activations import new_activations, new_rows
 from qcandle.backends.cpu.step import Step
 from qcandle.graph.buffers import in_stages, shared_buffers
-from qcandle.graph.operations import Apply, HeadNorm, Rotate, Route, SoftCap
+from qcandle.graph.operations import Apply, HeadNorm, Rotate, Route, ScaleRows, SoftCap
 from qcandle.graph.values import Add, Multiply, Scale, Value, ordered
 
 _ADD_IN_PLACE = Product, AddedNorm, AddedCombine
-_WORK_IN_PLACE = Add, Multiply, Scale, Apply, SoftCap, HeadNorm, Rotate, Convolution
+_WORK_IN_PLACE = Add, Multiply, Scale, ScaleRows, Apply, SoftCap, HeadNorm, Rotate, Convolution
 
 
 def _overwritable(value: Value) -> Value | None:

@@ -3,24 +3,29 @@
 import numpy as np
 
 from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
-from qcandle.backends.numba.layers import softmax
+from qcandle.backends.numba.layers import sigmoid, softmax
 
 
 @njit
-def route(logits: Floats, used: int, scale: float) -> tuple[Integers, Floats]:
-    """Each token's best experts, and how much each one's answer counts. Both are (tokens, used)."""
+def route(
+    logits: Floats, used: int, scale: float, by_sigmoid: bool, normalize: bool, bias: Floats
+) -> tuple[Integers, Floats]:
+    """Each token's best experts, and how much each one's answer counts. Both are (tokens, used).
+
+    Training sets `bias` so that all experts get work. It sways the choice, but not the shares.
+    """
     experts = np.empty((len(logits), used), np.int64)
     shares = np.empty((len(logits), used))
     for token in range(len(logits)):
-        left = logits[token].copy()
-        best = np.empty(used)
+        scores = sigmoid(logits[token]) if by_sigmoid else softmax(logits[token])
+        left = scores + bias
         for rank in range(used):
-            expert = left.argmax()
-            experts[token, rank] = expert
-            best[rank] = left[expert]
-            left[expert] = -np.inf
-        for rank, share in enumerate(softmax(best)):
-            shares[token, rank] = share * scale
+            experts[token, rank] = left.argmax()
+            left[experts[token, rank]] = -np.inf
+        chosen = scores[experts[token]]
+        total = chosen.sum() + 1e-20 if normalize else 1.0
+        for rank in range(used):
+            shares[token, rank] = chosen[rank] / total * scale
     return experts, shares
 
 

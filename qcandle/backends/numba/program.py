@@ -30,6 +30,7 @@ from qcandle.graph.operations import (
     Remember,
     Rotate,
     Route,
+    ScaleRows,
     SoftCap,
     Spread,
 )
@@ -115,7 +116,7 @@ class _Pass:
                 return y + weights[bias] if bias else y
             case Add(x, y):
                 return at[x] + at[y]
-            case Multiply(x, y):
+            case Multiply(x, y) | ScaleRows(x, y):
                 return at[x] * at[y]
             case Norm(x, weight, bias, epsilon, centered):
                 y = layers.norm(at[x], weights[weight], epsilon, centered)
@@ -138,8 +139,9 @@ class _Pass:
                 each_head = at[x].reshape(-1, weight.shape[0])
                 return layers.norm(each_head, weights[weight], epsilon, False).reshape(at[x].shape)
 
-            case Route(logits, used, scale):
-                return experts.route(at[logits], used, scale)
+            case Route(logits, used, scale, gating, normalize, bias):
+                sway = weights[bias] if bias else np.zeros(logits.width)
+                return experts.route(at[logits], used, scale, gating == "sigmoid", normalize, sway)
             case Spread(x, routes):
                 return np.repeat(at[x], routes.used, axis=0)
             case ExpertLinear(x, routes, weight, gain):

@@ -16,6 +16,7 @@ _RECORDERS: dict[type[values.Value], Callable[..., Any]] = {
     values.Scale: rows.elementwise,
     operations.Apply: rows.elementwise,
     operations.SoftCap: rows.elementwise,
+    operations.ScaleRows: rows.scale_rows,
     operations.Columns: rows.columns,
     wanted.Wanted: rows.wanted,
     forms.Prepared: rows.prepared,

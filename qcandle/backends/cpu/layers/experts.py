@@ -7,18 +7,20 @@ from numpy.typing import NDArray
 
 from qcandle.backends.cpu.fused import AddedCombine
 from qcandle.backends.cpu.layers.rows import gather
-from qcandle.backends.cpu.products.activations import token_units, unit_tokens
+from qcandle.backends.cpu.products.activations import token_units, unit_tokens, without_padding
 from qcandle.backends.cpu.products.matmul import LONGEST_RUN, RUN, Runs, RunTable
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.operations import Combine, Route, Spread
-from qcandle.kernels.arguments import Array, Indices, Real, Rows
+from qcandle.graph.operations import Combine, Gating, Route, Spread
+from qcandle.integers import round_up
+from qcandle.kernels.arguments import Array, Indices, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import exp, fma, minimum
+from qcandle.kernels.maths import exp, fma, maximum, minimum, sigmoid, total
 from qcandle.kernels.memory import View, local, span, zeros
-from qcandle.kernels.vector import Vec, constant, where
+from qcandle.kernels.vector import Vec, constant
 from qcandle.quant.format import GROUP
 
+_LEAST_SUM = 1e-20  # of the chosen scores, which sigmoids can all leave at zero
 _CHOICE = np.dtype([("expert", "i8"), ("row", "i8"), ("weight", "f4")], align=True)  # its row once sorted
 _Choices = Annotated[Any, Array(_CHOICE, 2)]  # (tokens, used)
 
@@ -37,39 +39,66 @@ def new_routes(tokens: int, experts: int, used: int) -> Routes:
     return Routes(zeros(_CHOICE, tokens, used), zeros(np.int64, rows), Runs(zeros(RUN, most_runs), longest=tokens))
 
 
-def _best_left(logits: View, is_taken: View) -> tuple[Vec, Vec]:
-    """(expert, logit). Of equals, the first wins."""
+def _best_left(merits: View, is_taken: View) -> Vec:
+    """Of equals, the first wins."""
     best = Variable(-1)
-    best_logit = Variable(constant(0, np.float32))
+    best_merit = Variable(constant(0, np.float32))
     for expert in loop(is_taken.shape[0]):
-        with when(is_taken[expert].equals(0) & ((best.value < 0) | (logits[expert] > best_logit.value))):
+        with when(is_taken[expert].equals(0) & ((best.value < 0) | (merits[expert] > best_merit.value))):
             best.value = expert
-            best_logit.value = logits[expert]
-    return best.value, best_logit.value
+            best_merit.value = merits[expert]
+    return best.value
+
+
+def _write_odds(logits: View, experts: int, gating: Gating, odds: View) -> Vec:
+    """Return what the odds must be divided by to give the scores. That is NaN if any logit is."""
+    peak = Variable(logits[0])
+    damage = Variable(constant(0, np.float32))
+    for expert in loop(experts):
+        peak.value = maximum(logits[expert], peak.value)
+        damage.value += logits[expert] * 0.0
+    sums = Variable(constant(0, np.float32, GROUP))
+    for first in loop(0, experts, GROUP):
+        group = logits[span(first, GROUP)]
+        odds[span(first, GROUP)] = values = exp(group - peak.value) if gating == "softmax" else sigmoid(group)
+        sums.value += without_padding(values, first, constant(experts, np.int64))
+    return damage.value + (total(sums.value) if gating == "softmax" else 1.0)
 
 
 @kernel
-def _route(unit: Vec, /, logits: Rows, scale: Real, choices: _Choices, *, experts: int) -> None:
-    """Each token's best experts, in order of id, weighted by the softmax of their logits."""
+def _route(
+    unit: Vec,
+    /,
+    logits: Rows,
+    scale: Real,
+    bias: Vector | None,
+    choices: _Choices,
+    *,
+    experts: int,
+    gating: Gating,
+    normalize: bool,
+) -> None:
+    """Each token's best experts, in order of id."""
     is_taken = local(np.int64, experts)
+    odds = local(np.float32, round_up(experts, GROUP))
+    biased = local(np.float32, experts)
     for token in loop(*unit_tokens(unit, choices.shape[0])):
-        damage = Variable(constant(0, np.float32))  # NaN if any logit is: no comparison would pass that on
+        whole = _write_odds(logits[token], experts, gating, odds)
         for expert in loop(experts):
             is_taken[expert] = 0
-            damage.value += logits[token, expert] * 0.0
-        peak = Variable(constant(0, np.float32))
-        total = Variable(damage.value)
-        for rank in loop(choices.shape[1]):
-            best, logit = _best_left(logits[token], is_taken)
+            if bias is not None:
+                biased[expert] = odds[expert] / whole + bias[expert]
+        chosen = Variable(whole * 0.0 + _LEAST_SUM)  # a NaN goes on into the weights
+        for _ in loop(choices.shape[1]):
+            best = _best_left(logits[token] if bias is None else biased, is_taken)
             is_taken[best] = 1
-            peak.value = where(rank.equals(0), logit, peak.value)
-            total.value += exp(logit - peak.value)
+            chosen.value += odds[best]
         filled = Variable(0)
         for expert in loop(experts):
             with when(is_taken[expert] > 0):
                 choice = choices[token, filled.value]
                 choice.expert[()] = expert
-                choice.weight[()] = exp(logits[token, expert] - peak.value) / total.value * scale
+                choice.weight[()] = odds[expert] / (chosen.value if normalize else whole) * scale
                 filled.value += 1
 
 
@@ -108,7 +137,8 @@ def _sort(_: Vec, /, choices: _Choices, tokens: Indices, runs: RunTable, *, expe
 
 def route(step: Step, value: Route) -> None:
     choices, tokens, runs = step[value]
-    task = _route(step[value.logits], value.scale, choices, experts=value.width)
+    arguments = step[value.logits], value.scale, step.weights.vectors[value.bias], choices
+    task = _route(*arguments, experts=value.width, gating=value.gating, normalize=value.normalize)
     step.plan.add("route", (task, token_units(len(choices))))
     step.plan.add("route", (_sort(choices, tokens, runs.table, experts=value.width), 1))
 
@@ -122,10 +152,10 @@ def _combine(unit: Vec, /, x: Rows, choices: _Choices, addend: Rows | None, out:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for column in loop(0, out.shape[1], GROUP):
             columns = span(column, GROUP)
-            total = Variable(constant(0, np.float32, GROUP))
+            mixed = Variable(constant(0, np.float32, GROUP))
             for index in loop(choices.shape[1]):
-                total.value = fma(x[choices.row[token, index], columns], choices.weight[token, index], total.value)
-            out[token, columns] = total.value if addend is None else addend[token, columns] + total.value
+                mixed.value = fma(x[choices.row[token, index], columns], choices.weight[token, index], mixed.value)
+            out[token, columns] = mixed.value if addend is None else addend[token, columns] + mixed.value
 
 
 def combine(step: Step, value: Combine) -> None:

@@ -17,7 +17,7 @@ from qcandle.backends.cpu.products.activations import (
 )
 from qcandle.backends.cpu.products.matrix import expand_rows
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.operations import Apply, Columns, Embed, SoftCap
+from qcandle.graph.operations import Apply, Columns, Embed, ScaleRows, SoftCap
 from qcandle.graph.values import Add, Multiply, Scale
 from qcandle.graph.wanted import Wanted
 from qcandle.integers import ceil_div
@@ -66,6 +66,19 @@ def elementwise(step: Step, value: Add | Multiply | Scale | SoftCap | Apply) -> 
             function, operand = value.function, None
     task = _elementwise(step[value.x], operand, value.width, step[value], function=function)
     step.plan.add(function, (task, token_units(step.rows_of(value))))
+
+
+@kernel
+def _scale_rows(unit: Vec, /, x: Rows, factors: Rows, width: Integer, out: Rows) -> None:
+    for token in loop(*unit_tokens(unit, x.shape[0])):
+        factor = factors[token, 0]
+        for column in loop(0, width, GROUP):
+            out[token, span(column, GROUP)] = without_padding(x[token, span(column, GROUP)] * factor, column, width)
+
+
+def scale_rows(step: Step, value: ScaleRows) -> None:
+    task = _scale_rows(step[value.x], step[value.factors], value.width, step[value])
+    step.plan.add("multiply", (task, token_units(step.rows_of(value))))
 
 
 @kernel
