@@ -23,6 +23,7 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_DEEPSEEK_V3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 
 
 def _like_gpt4(number: str, letters: str = r"\p{L}") -> tuple[str]:
@@ -36,16 +37,18 @@ def _by_case(number: str, ending: str = "") -> tuple[str]:
 
 _FAMILIES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 mpt olmo jais": Splitting((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais granite-docling": Splitting((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": Splitting(_like_gpt4(_THREE_DIGITS), whole_words=True, adds_bos=True),
     "smaug-bpe dbrx chatglm-bpe": Splitting(_like_gpt4(_THREE_DIGITS)),
-    "glm4": Splitting(_like_gpt4(_THREE_DIGITS), whole_words=True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitting(_like_gpt4(_DIGIT)),
+    "glm4 glm5": Splitting(_like_gpt4(_THREE_DIGITS), whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan": Splitting(_like_gpt4(_DIGIT)),
     "qwen35": Splitting(_like_gpt4(_DIGIT, r"\p{L}\p{M}")),
     "tekken pixtral": Splitting(_by_case(_DIGIT), whole_words=True, adds_bos=True),
-    "gpt-4o llama4": Splitting(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
+    "gpt-4o llama4 minimax-m2": Splitting(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)),
+    "deepseek-v3 hunyuan-dense": Splitting((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3)),
+    "seed-coder": Splitting((rf"{_CONTRACTION}|{_WORD_START}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _FAMILIES.items() for name in names.split()}
