@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from qcandle.graph.operations import DeltaShape, Function, Heads
+from qcandle.graph.operations import DeltaShape, Function, Gating, Heads
 from qcandle.graph.rope import RopeConfig
 
 
@@ -13,6 +13,16 @@ class Mixer(Enum):
     ATTENTION = auto()
     SHORT_CONVOLUTION = auto()
     DELTA_RULE = auto()
+
+
+class QueryKeyNorm(Enum):
+    """What is normalized of the queries and keys."""
+
+    NOTHING = auto()
+    HEADS = auto()
+    HEADS_IF_STORED = auto()  # only the tensors' names tell
+    HEADS_AFTER_ROPE = auto()
+    WHOLE_ROWS = auto()
 
 
 @dataclass(frozen=True)
@@ -35,13 +45,16 @@ class Config:
     query_scale: float
 
     layer_norm: bool = False  # in place of RMS norm
+    pre_norms: bool = True  # on each branch's input
     post_norms: bool = False  # on each branch's result, before it is added
     parallel: bool = False  # the mixer and the feed-forward network share one input
     learned_positions: bool = False
     embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of each branch's result, before it is added
+    logit_scale: float = 1.0
     logit_cap: float | None = None
 
-    query_key_norms: bool = False
+    query_key_norm: QueryKeyNorm = QueryKeyNorm.NOTHING
     attention_cap: float | None = None
     attention_gate: bool = False  # each head's query is followed by a gate for its result
     query_sharpening: float = 0.0
@@ -51,6 +64,9 @@ class Config:
     experts: int = 0
     experts_used: int = 0
     expert_scale: float = 1.0
+    expert_gating: Gating = "softmax"
+    normalize_experts: bool = True
+    dense_layers: int = 0  # the first so many have no experts
 
     convolution_length: int = 0
     delta: DeltaShape | None = None

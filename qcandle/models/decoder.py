@@ -11,7 +11,7 @@ from qcandle.graph.operations import Embed, Linear, SoftCap
 from qcandle.graph.rope import Rope, RopeConfig
 from qcandle.graph.values import Parameter, Value
 from qcandle.models import feed_forward, mixers
-from qcandle.models.config import Config, LayerConfig, Mixer
+from qcandle.models.config import Config, Mixer
 from qcandle.models.weights import Weights
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ class Decoder:
 
         self.states: list[Value] = []
         x = self._embeddings(weights)
-        for index, layer in enumerate(config.layers):
+        for index in range(len(config.layers)):
             self.states.append(x)
-            x = self._block(x, weights.within(f"blk.{index}"), layer)
+            x = self._block(x, weights.within(f"blk.{index}"), index)
         x = weights.norm(config.output_norm_name, x)
         self.states.append(x)
         self.logits = self._logits(x, weights)
@@ -42,21 +42,20 @@ class Decoder:
 
     def _embeddings(self, weights: Weights) -> Value:
         config = self.config
-        x: Value = Embed(self._table)
-        if config.embedding_scale != 1:
-            x = x * config.embedding_scale
+        x = _scaled(Embed(self._table), config.embedding_scale)
         if config.learned_positions:
             x = x + Embed(weights.parameter("position_embd.weight", config.context_length, config.width), "positions")
         return x
 
-    def _block(self, x: Value, weights: Weights, layer: LayerConfig) -> Value:
-        normalized = weights.norm("attn_norm", x)
+    def _block(self, x: Value, weights: Weights, index: int) -> Value:
+        normalized = self._before_branch("attn_norm", x, weights)
         if self.config.parallel:
-            return x + self._feed_forward(normalized, weights) + self._mix(normalized, weights, layer)
-        x = x + self._mix(normalized, weights, layer)
-        return x + self._feed_forward(weights.norm(self.config.ffn_norm_name, x), weights)
+            return x + self._feed_forward(normalized, weights, index) + self._mix(normalized, weights, index)
+        x = x + self._mix(normalized, weights, index)
+        return x + self._feed_forward(self._before_branch(self.config.ffn_norm_name, x, weights), weights, index)
 
-    def _mix(self, x: Value, weights: Weights, layer: LayerConfig) -> Value:
+    def _mix(self, x: Value, weights: Weights, index: int) -> Value:
+        layer = self.config.layers[index]
         match layer.mixer:
             case Mixer.ATTENTION:
                 x = mixers.attention(x, weights, self.config, self._ropes[layer.rope], layer.window)
@@ -64,18 +63,29 @@ class Decoder:
                 x = mixers.short_convolution(x, weights, self.config)
             case Mixer.DELTA_RULE:
                 x = mixers.gated_delta_net(x, weights, self.config)
-        return weights.norm("post_attention_norm", x) if self.config.post_norms else x
+        return self._after_branch("post_attention_norm", x, weights)
 
-    def _feed_forward(self, x: Value, weights: Weights) -> Value:
-        network = feed_forward.mixture_of_experts if self.config.experts else feed_forward.dense
-        x = network(x, weights, self.config)
-        return weights.norm("post_ffw_norm", x) if self.config.post_norms else x
+    def _feed_forward(self, x: Value, weights: Weights, index: int) -> Value:
+        if self.config.experts and index >= self.config.dense_layers:
+            x = feed_forward.mixture_of_experts(x, weights, self.config)
+        else:
+            x = feed_forward.dense(x, weights, self.config)
+        return self._after_branch("post_ffw_norm", x, weights)
+
+    def _before_branch(self, norm_name: str, x: Value, weights: Weights) -> Value:
+        return weights.norm(norm_name, x) if self.config.pre_norms else x
+
+    def _after_branch(self, norm_name: str, x: Value, weights: Weights) -> Value:
+        if self.config.post_norms:
+            x = weights.norm(norm_name, x)
+        return _scaled(x, self.config.branch_scale)
 
     def _logits(self, x: Value, weights: Weights) -> Value:
         if "output.weight" in weights:
             logits = weights.linear("output", x, self.vocabulary_size)
         else:  # tied
             logits = Linear(x, self._table, weights.optional("output.bias", self.vocabulary_size))
+        logits = _scaled(logits, self.config.logit_scale)
         return SoftCap(logits, self.config.logit_cap) if self.config.logit_cap else logits
 
     def _rope(self, rope: RopeConfig | None, weights: Weights) -> Rope | None:
@@ -89,6 +99,10 @@ class Decoder:
             plain * (1 / weights.constants(name, len(plain))) if name in weights else plain for name in names
         )
         return Rope(rope, short, long, self.config.original_length)
+
+
+def _scaled(x: Value, factor: float) -> Value:
+    return x if factor == 1 else x * factor
 
 
 def _refuse_unused(names: list[str], config: Config) -> None:

@@ -1,28 +1,46 @@
 """The part of a layer that works on each token alone."""
 
-from qcandle.graph.operations import Apply, Combine, Route, Spread
+from qcandle.graph.operations import Apply, Combine, Route, ScaleRows, Spread
 from qcandle.graph.values import Value
 from qcandle.models.config import Config
 from qcandle.models.weights import Weights
 
 
-def dense(x: Value, weights: Weights, config: Config) -> Value:
-    rows = weights.shape("ffn_down.weight")[-1]
+def dense(x: Value, weights: Weights, config: Config, suffix: str = "") -> Value:
+    """`suffix` ends its tensors' names."""
+    rows = weights.shape(f"ffn_down{suffix}.weight")[-1]
     if not config.gated:
-        return weights.linear("ffn_down", Apply(weights.linear("ffn_up", x, rows), config.activation), x.width)
-    if "ffn_gate.weight" in weights:
-        gate = weights.linear("ffn_gate", x, rows)
-        up = weights.linear("ffn_up", x, rows)
+        hidden: Value = Apply(weights.linear(f"ffn_up{suffix}", x, rows), config.activation)
+    elif f"ffn_gate{suffix}.weight" in weights:
+        gate = weights.linear(f"ffn_gate{suffix}", x, rows)
+        hidden = Apply(gate, config.activation) * weights.linear(f"ffn_up{suffix}", x, rows)
     else:
-        gate, up = weights.stacked("ffn_up", x, rows, rows)
-    return weights.linear("ffn_down", Apply(gate, config.activation) * up, x.width)
+        gate, up = weights.stacked(f"ffn_up{suffix}", x, rows, rows)
+        hidden = Apply(gate, config.activation) * up
+    return weights.linear(f"ffn_down{suffix}", hidden, x.width)
 
 
 def mixture_of_experts(x: Value, weights: Weights, config: Config) -> Value:
     rows = weights.shape("ffn_down_exps.weight")[-1]
-    routes = Route(weights.linear("ffn_gate_inp", x, config.experts), config.experts_used, config.expert_scale)
+    routes = Route(
+        weights.linear("ffn_gate_inp", x, config.experts),
+        config.experts_used,
+        config.expert_scale,
+        config.expert_gating,
+        config.normalize_experts,
+        bias=weights.optional("exp_probs_b.bias", config.experts),
+    )
     spread = Spread(x, routes)
     gate = weights.expert_linear("ffn_gate_exps", spread, routes, rows)
     up = weights.expert_linear("ffn_up_exps", spread, routes, rows)
     down = weights.expert_linear("ffn_down_exps", Apply(gate, config.activation) * up, routes, x.width)
-    return Combine(down, routes)
+    mixed = Combine(down, routes)
+    return mixed + _shared_expert(x, weights, config) if "ffn_down_shexp.weight" in weights else mixed
+
+
+def _shared_expert(x: Value, weights: Weights, config: Config) -> Value:
+    """Every token goes through it. It may have a gate, of one number for each token."""
+    y = dense(x, weights, config, "_shexp")
+    if "ffn_gate_inp_shexp.weight" in weights:
+        y = ScaleRows(y, Apply(weights.linear("ffn_gate_inp_shexp", x, 1), "sigmoid"))
+    return y

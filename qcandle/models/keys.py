@@ -7,7 +7,7 @@ from typing import Any
 
 from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
-from qcandle.graph.operations import Heads
+from qcandle.graph.operations import Gating, Heads
 from qcandle.graph.rope import RopeConfig, Yarn
 from qcandle.models.config import Config, LayerConfig
 
@@ -16,6 +16,7 @@ MAX_HEAD_SIZE = 1024
 MAX_EXPERTS = 4096
 MAX_CONVOLUTION = 16
 MAX_COUNT = 1 << 30
+_GATINGS: dict[int, Gating] = {1: "softmax", 2: "sigmoid"}
 
 
 class Keys:
@@ -45,6 +46,16 @@ class Keys:
     def real(self, key: str, default: Any = REQUIRED) -> Any:
         return self._positive(key, float, default, 1e30)
 
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(setting(self._metadata, self._prefix + key, bool, default))
+
+    def gating(self) -> Gating:
+        """For the families that state it. Without a key, it is the sigmoid."""
+        number = self.count("expert_gating_func", 2)
+        if number not in _GATINGS:
+            raise FormatError(f"{self._prefix}expert_gating_func is {number}; only softmax and sigmoid are supported")
+        return _GATINGS[number]
+
     def each_layer(self, key: str, default: Any = REQUIRED) -> list[int]:
         """A count that may be an array, with one for each layer."""
         values = self.raw(key)
@@ -60,6 +71,10 @@ class Keys:
             return [bool(flag) for flag in self.each_layer(list_key)]
         period = self.count(period_key, period)
         return [(index + 1) % period != 0 for index in range(self.layer_count)]
+
+    def local_layers(self, period: int) -> list[bool]:
+        """Which layers have the sliding window."""
+        return self.all_but_every(period, "attention.sliding_window_pattern", "attention.sliding_window_pattern")
 
     def windows(self) -> list[int | None]:
         """For a family that usually has none. A size alone means nothing: configs state one that they do not use."""
@@ -102,13 +117,18 @@ class Keys:
         growth = 0.1 * log(max(scale, 1))
         damping = self.real("rope.scaling.yarn_log_multiplier", 0.0)
         magnitude = rope.magnitude * (1 + growth) / (1 + growth * damping)
-        whole_pairs = setting(self._metadata, f"{self._prefix}rope.scaling.yarn_truncate", bool, True)
+        whole_pairs = self.flag("rope.scaling.yarn_truncate", True)
         return replace(rope, yarn=Yarn(self.original_length, *turns, whole_pairs), magnitude=magnitude)
 
-    def config(self, *, half_split: bool = False, layer_norm: bool = False, **changes: Any) -> Config:
+    def config(
+        self, *, half_split: bool = False, layer_norm: bool = False, usual_epsilon: float = REQUIRED, **changes: Any
+    ) -> Config:
         """A Llama of the file's dimensions, with the changes that make a family."""
         heads = self.heads()
         experts = self.count("expert_count", 0, most=MAX_EXPERTS)
+        groups = self.count("expert_group_count", 1)
+        if experts and self.count("expert_group_used_count", groups) < groups:
+            raise FormatError("experts that are chosen within groups are not supported")
         rope = self.rope(half_split=half_split)
         plain = Config(
             layers=tuple(LayerConfig(rope, window) for window in self.windows()),
@@ -117,7 +137,7 @@ class Keys:
             context_length=self.count("context_length"),
             original_length=self.original_length,
             norm_epsilon=self.real(
-                "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon"
+                "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon", usual_epsilon
             ),
             query_scale=heads.size**-0.5,
             layer_norm=layer_norm,

@@ -16,25 +16,36 @@ from qcandle.graph.operations import (
 )
 from qcandle.graph.rope import Rope
 from qcandle.graph.values import Value
-from qcandle.models.config import Config
+from qcandle.models.config import Config, QueryKeyNorm
 from qcandle.models.weights import Weights
 
 
 def attention(x: Value, weights: Weights, config: Config, rope: Rope | None, window: int | None) -> Value:
     heads = config.heads
     q, k, v, gate = _projections(x, weights, config)
-    if config.query_key_norms:
-        q = weights.head_norm("attn_q_norm", q, heads.size)
-        k = weights.head_norm("attn_k_norm", k, heads.size)
-    if rope:
-        q = Rotate(q, rope, heads.size)
-        k = Rotate(k, rope, heads.size)
+    q = _prepared(q, "attn_q_norm", weights, config, rope)
+    k = _prepared(k, "attn_k_norm", weights, config, rope)
     memory = Remember(k, v, MemorySlot(heads.key_value, heads.size))
     sharpening = Sharpening(config.query_sharpening, config.original_length)
     mixed: Value = Attend(q, memory, heads, config.query_scale, window, config.attention_cap, sharpening)
     if gate:
         mixed = mixed * Apply(gate, "sigmoid")
     return weights.linear("attn_output", mixed, x.width)
+
+
+def _prepared(x: Value, norm_name: str, weights: Weights, config: Config, rope: Rope | None) -> Value:
+    """Queries or keys, normalized and rotated."""
+    norm = config.query_key_norm
+    size = config.heads.size
+    if norm is QueryKeyNorm.WHOLE_ROWS:
+        x = weights.norm(norm_name, x)
+    if norm is QueryKeyNorm.HEADS or (norm is QueryKeyNorm.HEADS_IF_STORED and f"{norm_name}.weight" in weights):
+        x = weights.head_norm(norm_name, x, size)
+    if rope:
+        x = Rotate(x, rope, size)
+    if norm is QueryKeyNorm.HEADS_AFTER_ROPE:
+        x = weights.head_norm(norm_name, x, size)
+    return x
 
 
 def _projections(x: Value, weights: Weights, config: Config) -> tuple[Value, Value, Value, Value | None]:

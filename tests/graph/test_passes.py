@@ -23,8 +23,16 @@ DELTA = ["norm", "attn_qkv, ssm_beta, ssm_alpha, attn_gate", "convolution", "del
 CONVOLUTION = ["norm", "in_proj", "convolution", "round activations", "out_proj"]
 LLAMA = [*ATTENTION, *DENSE]
 SANDWICH = [*ATTENTION, "norm", *DENSE, "norm"]
+PARALLEL = [*ATTENTION[:-1], "gate and up", "ffn_down", "attn_output"]
+ROW_NORMS = ["attn_q, attn_k, attn_v", *["norm", "unpack activations"] * 2, *ATTEND]
+SHARED = ["norm", "gate and up", *EXPERTS[1:], "ffn_down_shexp", "add"]
+GATED_SHARED = [
+    *("norm", "ffn_gate_inp, ffn_gate_inp_shexp", *EXPERTS[2:-1]),
+    *("gate and up", "ffn_down_shexp", "sigmoid", "multiply", "add experts", "add"),
+]
+SCALED = ["multiply", "add"]
 
-JOBS = {  # between the first look-up and the last norm
+JOBS = {  # all but the first look-up and the last two
     "llama": LLAMA * 2,
     "mistral3": LLAMA * 2,
     "smollm3": LLAMA * 5,
@@ -34,7 +42,25 @@ JOBS = {  # between the first look-up and the last norm
     "qwen35": [*DELTA, "round activations", "ssm_out", *DENSE, *LLAMA] * 2,
     "gemma2": ["multiply", *SANDWICH * 2],
     "gemma3": ["multiply", *SANDWICH * 6],
-    "phi2": ["norm", "attn_q, attn_k, attn_v", *ATTEND[:3], "gate and up", "ffn_down", "attn_output"] * 2,
+    "phi2": PARALLEL * 2,
+    "command-r": [*PARALLEL * 2, "norm"],
+    "cohere2": [*PARALLEL * 4, "norm"],
+    "seed_oss": LLAMA * 2,
+    "starcoder2": LLAMA * 2,
+    "qwen2vl": LLAMA * 2,
+    "qwen3vl": LLAMA * 2,
+    "gemma": ["multiply", *LLAMA * 2],
+    "qwen3vlmoe": [*ATTENTION, *EXPERTS] * 2,
+    "qwen2moe": [*ATTENTION, *GATED_SHARED] * 2,
+    "qwen35moe": [*DELTA, "round activations", "ssm_out", *GATED_SHARED, *ATTENTION, *GATED_SHARED],
+    "glm4moe": [*LLAMA, *[*ATTENTION, *SHARED] * 2],
+    "lfm2moe": [*CONVOLUTION, *DENSE, *ATTENTION, *EXPERTS],
+    "minimax-m2": ["norm", *ROW_NORMS, *EXPERTS] * 2,
+    "olmoe": ["norm", *ROW_NORMS, *EXPERTS] * 2,
+    "olmo2": ["round activations", *ROW_NORMS, "norm", "round activations", *DENSE[1:], "norm"] * 2,
+    "granite": ["multiply", *[*ATTENTION, *SCALED, *DENSE, *SCALED] * 2, "norm"],
+    "granitemoe": ["multiply", *[*ATTENTION, *SCALED, *SHARED[:-1], *SCALED] * 2, "norm"],
+    "hunyuan-dense": [*ATTENTION[:2], "rope", "rope", *ATTEND, *DENSE] * 2,
     "phi3": [*STACKED_ATTENTION, *DENSE] * 2,
     "glm4": SANDWICH * 2,
     "lfm2": [*CONVOLUTION, *DENSE, *LLAMA, *CONVOLUTION, *DENSE],

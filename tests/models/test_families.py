@@ -52,6 +52,10 @@ def _ablations(config):
         is_setting = field.name in (
             "layer_norm",
             "embedding_scale",
+            "branch_scale",
+            "logit_scale",
+            "expert_gating",
+            "normalize_experts",
             "logit_cap",
             "attention_cap",
             "query_sharpening",

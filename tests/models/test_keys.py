@@ -6,6 +6,7 @@ from support import tiny
 
 import qcandle
 from qcandle import QcandleError
+from qcandle.models.families import read_config
 
 
 @pytest.fixture
@@ -45,3 +46,21 @@ def test_separate_experts_of_different_types(logits):
     np.testing.assert_array_equal(logits("mixtral", apart), logits("mixtral", {"blk.0.ffn_up_exps.weight": experts}))
     with pytest.raises(QcandleError, match=r"no tensor 'blk.0.ffn_up.2.weight'"):
         logits("mixtral", apart | {"blk.0.ffn_up.2.weight": None})
+
+
+@pytest.mark.parametrize(
+    ("keys", "saying"),
+    [
+        ({"expert_gating_func": 4}, "only softmax and sigmoid"),
+        ({"expert_group_count": 2, "expert_group_used_count": 1}, "groups"),
+    ],
+)
+def test_routing_that_is_not_supported_is_refused(logits, keys, saying):
+    with pytest.raises(QcandleError, match=saying):
+        logits("glm4moe", {}, **keys)
+
+
+def test_qwen2vls_usual_epsilon():
+    metadata = tiny.contents("qwen2vl")[0]
+    del metadata["qwen2vl.attention.layer_norm_rms_epsilon"]
+    assert read_config(metadata).norm_epsilon == 1e-6

@@ -10,6 +10,10 @@ WIDTH, HIDDEN, VOCABULARY, POSITIONS, LONG_POSITIONS = 48, 80, 64, 300, 2100
 _YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 256}
 _SHARPENED = {**_YARN, "attention.temperature_scale": 0.5, "rope.scaling.yarn_log_multiplier": 0.7}
 _EXPERTS = {"expert_count": 6, "expert_used_count": 2, "expert_feed_forward_length": HIDDEN}
+_SHARED = {**_EXPERTS, "expert_shared_feed_forward_length": HIDDEN}
+_SIGMOID = {**_EXPERTS, "expert_gating_func": 2}
+_GRANITE = {"embedding_scale": 3.0, "attention.scale": 0.2, "residual_scale": 0.7, "logit_scale": 0.8}
+_QWEN3_VL = {"rope.dimension_sections": [3, 3, 2, 0], "n_deepstack_layers": 1}
 _LONGROPE = {"rope.scaling.attn_factor": 1.2, "rope.dimension_count": 6}
 _QWEN35_ROPE = {"rope.dimension_count": 8, "rope.dimension_sections": [2, 1, 1, 0]}
 _CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
@@ -86,6 +90,56 @@ VARIANTS = {
         {"block_count": 3, "attention.head_count_kv": [0, 2, 0], "shortconv.l_cache": 3},
         "qk_norm convolution tied",
     ),
+    "qwen2vl": (  # llama.cpp reads no epsilon for it, and takes 0
+        "qwen2vl",
+        {"rope.dimension_sections": [2, 1, 1, 0], "attention.layer_norm_rms_epsilon": 1e-12},
+        "qkv_bias tied",
+    ),
+    "qwen2moe": ("qwen2moe", _SHARED, "qkv_bias experts shared shared_gate"),
+    "qwen3vl": ("qwen3vl", _QWEN3_VL, "wide_heads qk_norm tied"),
+    "qwen3vlmoe": ("qwen3vlmoe", _EXPERTS | _QWEN3_VL, "wide_heads qk_norm experts"),
+    "qwen35moe": (
+        "qwen35moe",
+        {**_DELTA, **_QWEN35_ROPE, **_SHARED, "full_attention_interval": 2},
+        "wide_heads qk_norm delta experts fused_experts shared shared_gate",
+    ),
+    "gemma": ("gemma", {"attention.head_count_kv": 1}, "wide_heads tied"),
+    "glm4moe": (
+        "glm4moe",
+        {**_SIGMOID, "expert_shared_count": 1, "expert_weights_scale": 2.5, "expert_weights_norm": True}
+        | {"leading_dense_block_count": 1, "block_count": 3, "rope.dimension_count": 8},
+        "wide_heads qkv_bias qk_norm experts expert_bias shared late_norm",
+    ),
+    "glm4moe-air": (
+        "glm4moe",
+        {**_EXPERTS, "expert_shared_count": 1},
+        "wide_heads experts expert_bias shared late_norm",
+    ),
+    "lfm2moe": (
+        "lfm2moe",
+        {**_SIGMOID, "attention.head_count_kv": [0, 2], "shortconv.l_cache": 3, "leading_dense_block_count": 1},
+        "qk_norm convolution tied experts expert_bias",
+    ),
+    "minimax-m2": ("minimax-m2", {**_SIGMOID, "rope.dimension_count": 8}, "wide_heads row_norm experts expert_bias"),
+    "granite": ("granite", _GRANITE, "tied"),
+    "granite-no-rope": ("granite", {**_GRANITE, "rope.scaling.finetuned": False}, "tied"),
+    "granitemoe": ("granitemoe", _GRANITE | _SHARED, "tied experts shared"),
+    "olmo2": ("olmo2", {}, "row_norm post_norms no_pre_norms"),
+    "olmo3-long": (
+        "olmo2",
+        {**_YARN, "block_count": 4, "attention.sliding_window": 20},
+        "row_norm post_norms no_pre_norms",
+    ),
+    "olmoe": ("olmoe", {**_EXPERTS, "attention.head_count_kv": 6}, "row_norm experts"),
+    "starcoder2": ("starcoder2", {}, "layer_norm no_gate qkv_bias output_bias ffn_bias tied"),
+    "command-r": ("command-r", {"logit_scale": 0.6}, "layer_norm no_norm_bias parallel tied"),
+    "cohere2": (
+        "cohere2",
+        {"logit_scale": 0.6, "block_count": 4, "attention.sliding_window": 20},
+        "layer_norm no_norm_bias parallel tied",
+    ),
+    "hunyuan-dense": ("hunyuan-dense", {"rope.scaling.alpha": 50.0}, "wide_heads qk_norm tied"),
+    "seed_oss": ("seed_oss", {}, "wide_heads qkv_bias late_norm"),
     "gpt2": (
         "gpt2",
         {"attention.head_count_kv": 6},
@@ -121,6 +175,7 @@ def _mixer_shapes(layer, keys, has, width):
     }
     shapes |= {f"{name}.bias": (count,) for name, count in rows.items() if "qkv_bias" in has}
     shapes |= {"attn_output.bias": (width,)} if "output_bias" in has else {}
+    shapes |= {f"attn_{which}_norm.weight": (rows[f"attn_{which}"],) for which in "qk" if "row_norm" in has}
     return shapes | {f"attn_{which}_norm.weight": (size,) for which in "qk" if "qk_norm" in has}
 
 
@@ -128,9 +183,13 @@ def _feed_forward_shapes(has, width, hidden):
     matrices = {"ffn_up": (hidden * (2 if "fused_gate" in has else 1), width), "ffn_down": (width, hidden)}
     matrices |= {} if has & {"no_gate", "fused_gate"} else {"ffn_gate": (hidden, width)}
     if "experts" in has:
-        return {f"{name}_exps.weight": (6, *shape) for name, shape in matrices.items()} | {
-            "ffn_gate_inp.weight": (6, width)
-        }
+        shapes = {f"{name}_shexp.weight": shape for name, shape in matrices.items() if "shared" in has}
+        shapes |= {"ffn_gate_inp_shexp.weight": (width,)} if "shared_gate" in has else {}
+        shapes |= {"exp_probs_b.bias": (6,)} if "expert_bias" in has else {}
+        if "fused_experts" in has:
+            matrices = {"ffn_gate_up": (2 * hidden, width), "ffn_down": (width, hidden)}
+        shapes |= {f"{name}_exps.weight": (6, *shape) for name, shape in matrices.items()}
+        return shapes | {"ffn_gate_inp.weight": (6, width)}
     shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
     return shapes | {f"{name}.bias": shape[:1] for name, shape in matrices.items() if "ffn_bias" in has}
 
@@ -149,7 +208,8 @@ def _shapes(keys, has):
     width, vocabulary = keys["embedding_length"], keys["vocab_size"]
 
     def norm(name):
-        return {f"{name}.{part}": (width,) for part in ("weight", "bias")[: 1 + ("layer_norm" in has)]}
+        has_bias = "layer_norm" in has and "no_norm_bias" not in has
+        return {f"{name}.{part}": (width,) for part in (("weight", "bias") if has_bias else ("weight",))}
 
     shapes = {"token_embd.weight": (vocabulary, width)} | norm(
         "token_embd_norm" if "convolution" in has else "output_norm"
@@ -163,9 +223,14 @@ def _shapes(keys, has):
     shapes |= {name: shape for feature in sorted(has) for name, shape in optional.get(feature, {}).items()}
     shapes |= {} if "tied" in has else {"output.weight": (vocabulary, width)}
     for layer in range(keys["block_count"]):
-        own = norm("attn_norm") | _mixer_shapes(layer, keys, has, width)
-        own |= _feed_forward_shapes(has, width, keys["feed_forward_length"])
-        own |= {} if "parallel" in has else norm("post_attention_norm" if "delta" in has else "ffn_norm")
+        is_dense = layer < keys.get("leading_dense_block_count", 0)
+        own = _mixer_shapes(layer, keys, has, width)
+        own |= _feed_forward_shapes(has - {"experts"} if is_dense else has, width, keys["feed_forward_length"])
+        if "no_pre_norms" not in has:
+            own |= norm("attn_norm")
+            own |= (
+                {} if "parallel" in has else norm("post_attention_norm" if has & {"delta", "late_norm"} else "ffn_norm")
+            )
         own |= norm("post_attention_norm") | norm("post_ffw_norm") if "post_norms" in has else {}
         own |= _gain_shapes(own) if "gains" in has else {}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
@@ -176,6 +241,8 @@ def _random(name, shape):
     random = np.random.RandomState(zlib.crc32(name.encode()))  # this generator's streams are frozen
     if name.startswith("rope"):
         return random.uniform(1, 6, shape)
+    if name.endswith("inp_shexp.weight"):
+        return random.normal(0, shape[-1] ** -0.5, shape)
     if name.endswith("ssm_a"):
         return -random.uniform(0.05, 1, shape)
     if len(shape) == 1:

@@ -7,23 +7,41 @@ from qcandle.errors import FormatError
 from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.models.config import Config
-from qcandle.models.families import gemma, glm, gpt2, lfm, llama, phi, qwen
+from qcandle.models.families import cohere, gemma, glm, gpt2, granite, hunyuan, lfm, llama, olmo, phi, qwen, starcoder
 from qcandle.models.keys import Keys
 
 FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "llama": llama.llama,
     "mistral3": llama.mistral3,
     "smollm3": llama.smollm3,
+    "seed_oss": llama.seed_oss,
+    "minimax-m2": llama.minimax_m2,
     "qwen2": qwen.qwen2,
+    "qwen2vl": qwen.qwen2vl,
+    "qwen2moe": qwen.qwen2moe,
     "qwen3": qwen.qwen3,
     "qwen3moe": qwen.qwen3,
+    "qwen3vl": qwen.qwen3,
+    "qwen3vlmoe": qwen.qwen3,
     "qwen35": qwen.qwen35,
+    "qwen35moe": qwen.qwen35,
+    "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "phi2": phi.phi2,
     "phi3": phi.phi3,
     "glm4": glm.glm4,
+    "glm4moe": glm.glm4moe,
     "lfm2": lfm.lfm2,
+    "lfm2moe": lfm.lfm2moe,
+    "granite": granite.granite,
+    "granitemoe": granite.granite,
+    "olmo2": olmo.olmo2,
+    "olmoe": olmo.olmoe,
+    "command-r": cohere.command_r,
+    "cohere2": cohere.cohere2,
+    "starcoder2": starcoder.starcoder2,
+    "hunyuan-dense": hunyuan.hunyuan_dense,
     "gpt2": gpt2.gpt2,
 }
 

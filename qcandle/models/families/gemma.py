@@ -1,15 +1,19 @@
-"""Gemma 2 and 3: most layers see only a window of the text."""
+"""Gemma. From version 2 on, most layers see only a window of the text."""
 
 from dataclasses import replace
 
 from qcandle.graph.rope import RopeConfig
-from qcandle.models.config import Config, LayerConfig
+from qcandle.models.config import Config, LayerConfig, QueryKeyNorm
 from qcandle.models.keys import Keys
+
+
+def gemma(keys: Keys) -> Config:
+    return keys.config(half_split=True, activation="gelu", embedding_scale=keys.count("embedding_length") ** 0.5)
 
 
 def _gemma(keys: Keys, *, period: int, window: int | None, local_rope: RopeConfig, layers_of_27b: int) -> Config:
     config = keys.config(half_split=True, activation="gelu", post_norms=True)
-    is_local = keys.all_but_every(period, "attention.sliding_window_pattern", "attention.sliding_window_pattern")
+    is_local = keys.local_layers(period)
     local = LayerConfig(replace(local_rope, base=keys.real("rope.freq_base_swa", local_rope.base)), window)
     # The 27B models scale queries by another size than their heads have, and no key says so.
     size = config.width // config.heads.query if keys.layer_count == layers_of_27b else config.heads.size
@@ -32,6 +36,6 @@ def gemma3(keys: Keys) -> Config:
     rope = RopeConfig(keys.rope(half_split=True).dimensions, 10000.0, half_split=True)
     return replace(
         _gemma(keys, period=6, window=window, local_rope=rope, layers_of_27b=62),
-        query_key_norms=True,
+        query_key_norm=QueryKeyNorm.HEADS,
         logit_cap=keys.real("final_logit_softcapping", None),
     )

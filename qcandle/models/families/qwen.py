@@ -1,9 +1,9 @@
-"""Qwen 2, 3 and 3.5."""
+"""Qwen 2, 3 and 3.5. For text, a vision model's three rotary positions are one, so its decoder is the plain one."""
 
 from dataclasses import replace
 
 from qcandle.graph.operations import DeltaShape
-from qcandle.models.config import Config, LayerConfig, Mixer
+from qcandle.models.config import Config, LayerConfig, Mixer, QueryKeyNorm
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
 
 
@@ -11,13 +11,22 @@ def qwen2(keys: Keys) -> Config:
     return keys.config(half_split=True)
 
 
+def qwen2vl(keys: Keys) -> Config:
+    """llama.cpp does not ask these files for an epsilon, so they may have none."""
+    return keys.config(half_split=True, usual_epsilon=1e-6)
+
+
+def qwen2moe(keys: Keys) -> Config:
+    return keys.config(half_split=True, normalize_experts=False)
+
+
 def qwen3(keys: Keys) -> Config:
     """With experts or without."""
-    return keys.config(half_split=True, query_key_norms=True)
+    return keys.config(half_split=True, query_key_norm=QueryKeyNorm.HEADS)
 
 
 def qwen35(keys: Keys) -> Config:
-    """Three layers of the gated delta rule, then one of gated attention."""
+    """Three layers of the gated delta rule, then one of gated attention. With experts or without."""
     is_recurrent = keys.all_but_every(4, "full_attention_interval", "attention.recurrent_layers")
     attention = LayerConfig(keys.rope(half_split=True))
     recurrent = LayerConfig(None, mixer=Mixer.DELTA_RULE)

@@ -1,0 +1,69 @@
+"""A file's tensors in the one form that the graphs ask for. What must be made anew is made when it is placed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from qcandle.errors import FormatError
+from qcandle.files.ollama import VISION_PREFIXES
+from qcandle.quant.formats import named
+from qcandle.quant.formats.plain import Plain
+from qcandle.tensor.qtensor import Deferred, QTensor, from_array
+
+_ONE_EXPERT = re.compile(r"(?P<matrix>.*\.ffn_(gate|up|down))\.(?P<expert>0|[1-9]\d{0,5})\.weight")
+
+
+def runnable_tensors(stored: Mapping[str, QTensor]) -> dict[str, QTensor]:
+    tensors = {name: _runnable(tensor) for name, tensor in stored.items() if not name.startswith(VISION_PREFIXES)}
+    for name, tensor in list(tensors.items()):
+        if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # a matrix of one row
+            tensors[name] = tensor[None]
+        if ".ffn_gate_up_exps." in name and name.replace("gate_up", "gate") not in tensors:
+            del tensors[name]
+            for index, part in enumerate(("gate", "up")):
+                tensors[name.replace("gate_up", part)] = _half(tensor, index) if len(tensor.shape) == 3 else tensor
+    return _with_stacked_experts(tensors)
+
+
+def _half(tensor: QTensor, index: int) -> QTensor:
+    """Of each expert's rows."""
+    experts, rows, columns = tensor.shape
+    chosen = slice(None, rows // 2) if index == 0 else slice(rows // 2, None)
+    shape = experts, len(range(rows)[chosen]), columns
+    return Deferred(tensor.dtype, shape, lambda: tensor[:, chosen], tensor._release)
+
+
+def _runnable(tensor: QTensor) -> QTensor:
+    """Integers and float64 run as float32."""
+    if not isinstance(tensor.dtype, Plain):
+        return tensor
+    return Deferred(named("F32"), tensor.shape, lambda: from_array(tensor.dequantize()), tensor._release)
+
+
+def _with_stacked_experts(tensors: dict[str, QTensor]) -> dict[str, QTensor]:
+    """Old files have `ffn_up.0`, `ffn_up.1` and so on, in place of one `ffn_up_exps`."""
+    experts: dict[str, dict[int, str]] = defaultdict(dict)
+    for name in tensors:
+        if (found := _ONE_EXPERT.fullmatch(name)) and f"{found['matrix']}_exps.weight" not in tensors:
+            experts[found["matrix"]][int(found["expert"])] = name
+    for matrix, names in experts.items():
+        if missing := set(range(len(names))) - names.keys():
+            raise FormatError(f"the file has no tensor '{matrix}.{min(missing)}.weight'")
+        parts = [tensors.pop(names[expert]) for expert in range(len(names))]
+        if any(part.shape != parts[0].shape for part in parts):
+            raise FormatError(f"the experts of {matrix!r} differ in shape")
+        dtype = parts[0].dtype if all(part.dtype == parts[0].dtype for part in parts) else named("F32")
+        shape = len(parts), *parts[0].shape
+        tensors[f"{matrix}_exps.weight"] = Deferred(dtype, shape, partial(_stacked, parts, dtype, shape))
+    return tensors
+
+
+def _stacked(parts: list[QTensor], dtype: Any, shape: tuple[int, ...]) -> QTensor:
+    data = np.stack([part.data if part.dtype == dtype else from_array(part.dequantize()).data for part in parts])
+    for part in parts:
+        part._release()
+    return QTensor(data, dtype, shape)
