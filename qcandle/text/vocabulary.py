@@ -19,6 +19,7 @@ class TokenType(IntEnum):
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
+    *("[e~[", "<|flush|>", "<|calls|>"),
 )
 # A model of code ends an answer by padding it, or by starting another file or repository. A key overrides the names.
 _CODE_ENDS = {
@@ -58,6 +59,8 @@ class Vocabulary:
                 by_name += [self.ids[text] for text in texts if text in self.ids]
         for token in by_name:
             self.types[token] = TokenType.CONTROL
+        if "<|flush|>" in self.ids and "<|calls|>" in self.ids:  # Solar's `<|end|>` closes a thought, not the turn
+            by_name = [token for token in by_name if self.tokens[token] != "<|end|>"]
         by_key = [*map(special, ("eos", "eot", "eom", *_CODE_ENDS)), *listed(metadata, "eos_token_ids", {int}, [])]
         self.turn_ends = frozenset(t for t in (*by_key, *by_name) if t is not None and 0 <= t < len(self.tokens))
 

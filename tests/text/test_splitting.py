@@ -9,6 +9,7 @@ WORDS = {
     "deepseek-v3": ["It", "'s", " camelCase", " ", "123", "45", " $", "x", "!\n\n", "你好", "a"],
     "hunyuan": ["It", "'s", " camelCase", " ", "1", "2", "3", "4", "5", " $", "x", "!\n\n", "你好a"],
     "minimax-m2": ["It's", " camel", "Case", " ", "123", "45", " $", "x", "!\n\n", "你好a"],
+    "tiny_aya": ["It's", " camel", "Case", " ", "12", "345", " $", "x", "!\n\n", "你好a"],
     "seed-coder": ["It", "'s", " camelCase", " ", "1", "2", "3", "4", "5", " $", "x", "!", "\n\n", "你好a"],
 }
 

@@ -144,10 +144,18 @@ def test_a_hostile_or_broken_template_fails_alone(source, monkeypatch):
         *((text, {}, "stop") for text in ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<reponame>", "[EOT]")),
         ("<next>", {"fim_sep_token_id": talker.THINK}, "stop"),
         ("<next>", {"eos_token_ids": [talker.END, talker.THINK]}, "stop"),
+        ("[e~[", {}, "stop"),
         ("<|fim_middle|>", {}, "length"),
     ],
 )
 def test_the_tokens_that_end_an_answer(talker_path, text, keys, reason):
     keys = keys | {"tokens": [*talker.byte_pair_keys()["tokenizer.ggml.tokens"][:-1], text]}
     model = load(talker_path, metadata={f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert model.generate("hello", max_tokens=2, sampler=lambda _: talker.THINK).finish_reason == reason
+
+
+@pytest.mark.parametrize(("others", "reason"), [(["<a>", "<b>"], "stop"), (["<|flush|>", "<|calls|>"], "length")])
+def test_end_closes_only_a_thought_where_other_tokens_close_the_turn(talker_path, others, reason):
+    tokens = [*talker.byte_pair_keys()["tokenizer.ggml.tokens"][:-3], *others, "<|end|>"]
+    model = load(talker_path, metadata={"tokenizer.ggml.tokens": tokens})
     assert model.generate("hello", max_tokens=2, sampler=lambda _: talker.THINK).finish_reason == reason
