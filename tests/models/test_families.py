@@ -77,7 +77,7 @@ def _ablations(config):
                 replace(layer, rope=layer.rope and replace(layer.rope, **{key: value})) for layer in config.layers
             ]
             yield key, replace(config, layers=tuple(layers))
-    if any(layer.window for layer in config.layers):
+    if any(layer.window and layer.window < tiny.POSITIONS for layer in config.layers):
         wider = [replace(layer, window=layer.window and layer.window + 1) for layer in config.layers]
         yield "window", replace(config, layers=tuple(wider))
     if config.experts:

@@ -64,3 +64,10 @@ def test_qwen2vls_usual_epsilon():
     metadata = tiny.contents("qwen2vl")[0]
     del metadata["qwen2vl.attention.layer_norm_rms_epsilon"]
     assert read_config(metadata).norm_epsilon == 1e-6
+
+
+def test_starcoder2_has_a_window_that_its_files_do_not_state(tmp_path):
+    path = tiny.write(tmp_path / "m", *tiny.contents("starcoder2", block_count=1, context_length=16384))
+    first, second = (qcandle.load(path).context() for _ in range(2))
+    assert not np.array_equal(first.feed([1] + [5] * 4095), second.feed([2] + [5] * 4095))
+    np.testing.assert_array_equal(first.feed([5]), second.feed([5]))
