@@ -115,10 +115,10 @@ def test_without_mmap_the_file_is_not_read_again(device, name, tmp_path):
 
 
 @each_device
-@pytest.mark.parametrize("name", ["attn_v", "attn_k", "ffn_gate_inp", "ffn_norm", "output"])
-def test_a_nan_weight_is_an_error_that_says_so(device, name, talker_path, tmp_path):
-    metadata, tensors = tiny.contents("mixtral")
-    next(tensor for key, tensor in tensors.items() if key.removeprefix("blk.1.") == f"{name}.weight").flat[-1] = np.nan
+@pytest.mark.parametrize("name", ["attn_v", "attn_k", "ffn_gate_inp", "exp_probs_b", "ffn_norm", "output"])
+def test_a_nan_weight_is_an_error_that_says_so(device, name, tmp_path):
+    metadata, tensors = tiny.contents("minimax-m2")
+    next(t for key, t in tensors.items() if key.removeprefix("blk.1.").startswith(f"{name}.")).flat[-1] = np.nan
     context = qcandle.load(tiny.write(tmp_path / "m", metadata, tensors), device=device).context()
     with pytest.raises(QcandleError, match="NaN"):
         context.feed(IDS)

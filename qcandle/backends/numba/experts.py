@@ -19,6 +19,8 @@ def route(
     for token in range(len(logits)):
         scores = sigmoid(logits[token]) if by_sigmoid else softmax(logits[token])
         left = scores + bias
+        if np.isnan(left).any():  # a damaged weight must show in the result
+            scores[:] = np.nan
         for rank in range(used):
             experts[token, rank] = left.argmax()
             left[experts[token, rank]] = -np.inf

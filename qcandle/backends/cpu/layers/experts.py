@@ -51,18 +51,16 @@ def _best_left(merits: View, is_taken: View) -> Vec:
 
 
 def _write_odds(logits: View, experts: int, gating: Gating, odds: View) -> Vec:
-    """Return what the odds must be divided by to give the scores. That is NaN if any logit is."""
+    """Return what the odds must be divided by to give the scores."""
     peak = Variable(logits[0])
-    damage = Variable(constant(0, np.float32))
     for expert in loop(experts):
         peak.value = maximum(logits[expert], peak.value)
-        damage.value += logits[expert] * 0.0
     sums = Variable(constant(0, np.float32, GROUP))
     for first in loop(0, experts, GROUP):
         group = logits[span(first, GROUP)]
         odds[span(first, GROUP)] = values = exp(group - peak.value) if gating == "softmax" else sigmoid(group)
         sums.value += without_padding(values, first, constant(experts, np.int64))
-    return damage.value + (total(sums.value) if gating == "softmax" else 1.0)
+    return total(sums.value) if gating == "softmax" else constant(1, np.float32)
 
 
 @kernel
@@ -84,13 +82,16 @@ def _route(
     biased = local(np.float32, experts)
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         whole = _write_odds(logits[token], experts, gating, odds)
+        merits = logits[token] if bias is None else biased
+        damage = Variable(constant(0, np.float32))  # NaN if any merit is: no comparison would pass that on
         for expert in loop(experts):
             is_taken[expert] = 0
             if bias is not None:
                 biased[expert] = odds[expert] / whole + bias[expert]
-        chosen = Variable(whole * 0.0 + _LEAST_SUM)  # a NaN goes on into the weights
+            damage.value += merits[expert] * 0.0
+        chosen = Variable(constant(_LEAST_SUM, np.float32))
         for _ in loop(choices.shape[1]):
-            best = _best_left(logits[token] if bias is None else biased, is_taken)
+            best = _best_left(merits, is_taken)
             is_taken[best] = 1
             chosen.value += odds[best]
         filled = Variable(0)
@@ -98,7 +99,7 @@ def _route(
             with when(is_taken[expert] > 0):
                 choice = choices[token, filled.value]
                 choice.expert[()] = expert
-                choice.weight[()] = odds[expert] / (chosen.value if normalize else whole) * scale
+                choice.weight[()] = odds[expert] / (chosen.value if normalize else whole) * scale + damage.value
                 filled.value += 1
 
 
