@@ -7,6 +7,7 @@ from typing import Any
 from qcandle.errors import FormatError
 from qcandle.files.values import setting
 from qcandle.once import built_once
+from qcandle.text.scheme import Scheme
 from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType, Vocabulary, listed
 from qcandle.text.windows import MARGIN, encode_in_windows
 
@@ -15,12 +16,12 @@ BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _CONTINUATION_BYTES = frozenset(BYTE_TOKENS[0x80:0xC0])  # in UTF-8, no character starts with one
 
 
-class SentencePiece:
+class SentencePiece(Scheme):
     adds_bos = True
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
-        self.adds_space: bool = setting(metadata, PREFIX + "add_space_prefix", bool, True)
+        self.adds_space = setting(metadata, PREFIX + "add_space_prefix", bool, True)
         self._space_before_space: bool = setting(metadata, OWN_PREFIX + "space_before_space", bool, True)
         self._scores = listed(metadata, "scores", {int, float}, [0.0] * len(self.vocabulary.tokens))
         if len(self._scores) < len(self.vocabulary.tokens):
