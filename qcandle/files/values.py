@@ -49,12 +49,13 @@ def array(values: Iterable[Any], element: Kind) -> Array:
 # llama.cpp refuses these keys in any other type. For an array, this is the type of its elements.
 _DEMANDED = {
     Kind.INT32: r"^general\.sampling\.(top_k|penalty_last_n|mirostat)$|\.token_type$|^split\.tensors\.count$",
+    Kind.UINT8: r"\.precompiled_charsmap$",
     Kind.UINT16: r"^split\.(no|count)$",
     Kind.FLOAT32: r"^general\.sampling\.(?!sequence)|\.scores$|\.rope\.(freq_base\w*|scale_linear)$|_epsilon$"
     r"|\.rope\.scaling\.(\w*factor|yarn_(?!truncate)\w+)$|_softcapping$|(\.attention\.|_)scale$|\.lora\.alpha$",
     Kind.UINT32: r"_token_id$|_length$|_count(_kv)?$|\.(alignment|file_type|quantization_version|vocab_size"
     r"|sliding_window|pooling_type)$",
-    Kind.BOOL: r"^tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces|normalizer\.nfc)$|\.yarn_truncate$",
+    Kind.BOOL: r"^tokenizer\.ggml\.(add_\w+|remove_extra_whitespaces|normalizer\.\w+)$|\.yarn_truncate$",
     Kind.STRING: r"^general\.(architecture|name)$|^tokenizer\.(chat_template|ggml\.(model|pre|tokens|merges))$",
 }
 

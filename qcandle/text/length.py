@@ -4,7 +4,7 @@ from qcandle.errors import InputError
 from qcandle.text.tokenizer import Tokenizer
 
 _SLICE = 1 << 15  # characters
-_TOKENS_AT_A_CUT = 64  # more than cutting a word or a control token in two can add
+_TOKENS_AT_A_CUT = 256  # more than cutting a word or a control token in two can add
 
 
 def check_length(tokenizer: Tokenizer, max_length: int, text: str) -> None:

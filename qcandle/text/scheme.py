@@ -2,14 +2,28 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from qcandle.errors import FormatError
+from qcandle.files.values import setting
 from qcandle.once import built_once
-from qcandle.text.vocabulary import Vocabulary
+from qcandle.text.vocabulary import PREFIX, Vocabulary
 from qcandle.text.windows import MARGIN, encode_in_windows
 
 _OPEN_WORDS = 4  # at a window's end, which may be split otherwise once the text goes on
+
+
+class Frame(NamedTuple):
+    """The tokens that go around a text. Each part has one or none."""
+
+    opening: list[int]
+    closing: list[int]
+    reopening: list[int]  # before the second text of a pair
+
+    @staticmethod
+    def part(token: int | None) -> list[int]:
+        return [] if token is None else [token]
 
 
 class Scheme(ABC):
@@ -18,12 +32,27 @@ class Scheme(ABC):
     vocabulary: Vocabulary
     adds_space = False  # before a text, so decoding drops one
     adds_bos = False  # unless the file says otherwise
+    adds_eos = False
+
+    def frame(self, metadata: Mapping[str, Any]) -> Frame:
+        def part(name: str, token: int | None, default: bool) -> list[int]:
+            return Frame.part(token) if setting(metadata, f"{PREFIX}add_{name}_token", bool, default) else []
+
+        vocabulary = self.vocabulary
+        separator = vocabulary.eos if vocabulary.separator is None else vocabulary.separator
+        opening = part("bos", vocabulary.bos, self.adds_bos)
+        closing = part("eos", vocabulary.eos, self.adds_eos)
+        return Frame(opening, closing, part("sep", separator, True))
 
     @abstractmethod
     def encode(self, text: str, *, may_add_space: bool = True) -> list[int]: ...
 
     @abstractmethod
     def piece(self, token: int) -> bytes: ...
+
+    def literal(self, token: int) -> bytes:
+        """Of a token that is matched whole, and never merged."""
+        return self.vocabulary.tokens[token].encode("utf-8", "surrogateescape")
 
 
 class WordByWord(Scheme):

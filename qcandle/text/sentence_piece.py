@@ -8,12 +8,18 @@ from qcandle.errors import FormatError
 from qcandle.files.values import setting
 from qcandle.once import built_once
 from qcandle.text.scheme import Scheme
-from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType, Vocabulary, listed
+from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType, Vocabulary, scores
 from qcandle.text.windows import MARGIN, encode_in_windows
 
 SPACE = "▁"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _CONTINUATION_BYTES = frozenset(BYTE_TOKENS[0x80:0xC0])  # in UTF-8, no character starts with one
+
+
+def spelled(piece: str) -> bytes:
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace(SPACE, " ").encode("utf-8", "surrogateescape")
 
 
 class SentencePiece(Scheme):
@@ -23,9 +29,7 @@ class SentencePiece(Scheme):
         self.vocabulary = Vocabulary(metadata, {"unknown": 0, "bos": 1, "eos": 2})
         self.adds_space = setting(metadata, PREFIX + "add_space_prefix", bool, True)
         self._space_before_space: bool = setting(metadata, OWN_PREFIX + "space_before_space", bool, True)
-        self._scores = listed(metadata, "scores", {int, float}, [0.0] * len(self.vocabulary.tokens))
-        if len(self._scores) < len(self.vocabulary.tokens):
-            raise FormatError(f"the file has {len(self.vocabulary.tokens)} tokens, but {len(self._scores)} scores")
+        self._scores = scores(metadata, self.vocabulary)
 
     @built_once
     def _processor(self) -> tuple[Any, list[int]]:
@@ -81,7 +85,4 @@ class SentencePiece(Scheme):
         return encode_in_windows(text, self._encode_whole, self._encode_start)
 
     def piece(self, token: int) -> bytes:
-        text = self.vocabulary.tokens[token]
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", text):
-            return bytes.fromhex(text[3:5])
-        return text.replace(SPACE, " ").encode("utf-8", "surrogateescape")
+        return spelled(self.vocabulary.tokens[token])

@@ -9,7 +9,7 @@ from qcandle.text.vocabulary import OWN_PREFIX, Vocabulary, listed
 from qcandle.text.windows import WINDOW
 
 _ASCII_SPACES = " \t\n\v\f\r"
-_SPACES = _ASCII_SPACES + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+SPACES = _ASCII_SPACES + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _WORD_CHARACTER = re.compile(r"\w")
 _FEW = 8
 _MAX_BRANCHING_DEPTH = 32
@@ -27,12 +27,12 @@ class Edges(NamedTuple):
         def marked(flag: str) -> list[int]:
             return listed(metadata, f"{flag}_token_ids", {int}, [], prefix=OWN_PREFIX)
 
-        after = dict.fromkeys(marked("rstrip"), _SPACES)
+        after = dict.fromkeys(marked("rstrip"), SPACES)
         if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):  # llama.cpp goes by the name too
             tokens = vocabulary.added | vocabulary.controls
             exempt = ("<unk>", "<s>", "<|endoftext|>")
             after |= {token: _ASCII_SPACES for text, token in tokens.items() if text not in exempt}
-        return cls(dict.fromkeys(marked("lstrip"), _SPACES), after, frozenset(marked("single_word")))
+        return cls(dict.fromkeys(marked("lstrip"), SPACES), after, frozenset(marked("single_word")))
 
 
 def _longest_of(texts: list[str], depth: int = 0) -> str:

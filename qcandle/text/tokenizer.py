@@ -16,13 +16,21 @@ from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
 from qcandle.text.byte_pairs import BytePairs
 from qcandle.text.messages import Disguise, Message, plain
+from qcandle.text.scheme import Scheme
 from qcandle.text.sentence_piece import SentencePiece
 from qcandle.text.special_tokens import Edges, SpecialTokens
+from qcandle.text.unigram import Unigram
 from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType
 from qcandle.text.windows import composed
+from qcandle.text.word_piece import WordPiece
 
 _NOT_SPELLED = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED})
-_SCHEMES: dict[str, type[SentencePiece | BytePairs]] = {"llama": SentencePiece, "gpt2": BytePairs}
+_SCHEMES: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
+    "llama": SentencePiece,
+    "gpt2": BytePairs,
+    "bert": WordPiece,
+    "t5": Unigram,
+}
 
 
 def checked_ids(ids: Iterable[int], vocabulary_size: int) -> list[int]:
@@ -44,10 +52,7 @@ class Tokenizer:
             raise FormatError(f"the tokenizer {model!r} is not supported; qcandle has {', '.join(_SCHEMES)}")
         self._scheme = _SCHEMES[model](metadata)
         vocabulary = self._vocabulary = self._scheme.vocabulary
-        adds_bos = setting(metadata, PREFIX + "add_bos_token", bool, self._scheme.adds_bos)
-        adds_eos = setting(metadata, PREFIX + "add_eos_token", bool, False)
-        self._opening = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
-        self._closing = [vocabulary.eos] if adds_eos and vocabulary.eos is not None else []
+        self._opening, self._closing, self._reopening = self._scheme.frame(metadata)
         self._template: str | None = setting(metadata, "tokenizer.chat_template", str, None)
         self._tool_template: str | None = setting(metadata, "tokenizer.chat_template.tool_use", str, None)
         self._edges = Edges.read(metadata, vocabulary)
@@ -108,6 +113,15 @@ class Tokenizer:
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._opening else self._opening + ids
 
+    def _pair(self, first: list[int], second: list[int]) -> tuple[list[int], int]:
+        """Two texts as a cross-encoder reads them, and where the second token type starts.
+
+        BERT has `[CLS] a [SEP] b [SEP]`. RoBERTa has `<s> a </s></s> b </s>`, all of it in the first type.
+        """
+        start = self._opening + first + self._closing
+        ids = start + self._reopening + second + self._closing
+        return ids, len(ids if self._reopening else start)
+
     def _anchor(self) -> int:
         """The token that stands before a text when nothing else does."""
         anchor = self._vocabulary.eos if self._vocabulary.bos is None else self._vocabulary.bos
@@ -147,7 +161,7 @@ class Tokenizer:
         if kind not in _NOT_SPELLED:
             return self._scheme.piece(token)
         is_shown = kind == TokenType.USER_DEFINED or (special and kind != TokenType.UNUSED)
-        return vocabulary.tokens[token].encode("utf-8", "surrogateescape") if is_shown else b""
+        return self._scheme.literal(token) if is_shown else b""
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """`special` shows control tokens. Bytes that form no character become U+FFFD."""

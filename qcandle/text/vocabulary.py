@@ -51,6 +51,7 @@ class Vocabulary:
             return token if 0 <= token < len(self.tokens) else None
 
         self.bos, self.eos, self.unknown, self.padding = map(special, ("bos", "eos", "unknown", "padding"))
+        self.separator = special("seperator")  # as GGUF spells it
         by_name = [self.ids[text] for text in _TURN_ENDS if text in self.ids]
         if "</s>" in self.ids and self.types[self.ids["</s>"]] != TokenType.NORMAL:  # elsewhere it is HTML
             by_name.append(self.ids["</s>"])
@@ -77,6 +78,13 @@ class Vocabulary:
         for text in ("", *self.controls):
             ids.pop(text, None)
         return ids
+
+
+def scores(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> list[float]:
+    values = listed(metadata, "scores", {int, float}, [0.0] * len(vocabulary.tokens))
+    if len(values) < len(vocabulary.tokens):
+        raise FormatError(f"the file has {len(vocabulary.tokens)} tokens, but {len(values)} scores")
+    return values
 
 
 def _is_unicode(text: str) -> bool:

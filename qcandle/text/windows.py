@@ -5,6 +5,7 @@ The libraries take some 200 bytes for each character, fail on a word of megabyte
 
 import unicodedata
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from qcandle.once import no_fork
 
@@ -42,6 +43,10 @@ def _between_letters(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def normalized(text: str, normalizer: Any) -> str:
+    return "".join(map(normalizer.normalize_str, _between_letters(text)))
+
+
 def composed(text: str) -> str:
     """In Unicode's form NFC. Python's own takes quadratic time over a run of marks."""
     if text.isascii():
@@ -49,4 +54,4 @@ def composed(text: str) -> str:
     with no_fork:
         from tokenizers.normalizers import NFC
 
-    return "".join(map(NFC().normalize_str, _between_letters(text)))
+    return normalized(text, NFC())

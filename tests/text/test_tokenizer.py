@@ -77,7 +77,7 @@ def test_an_unknown_splitting_warns_by_name():
         (lambda: BPE.decode([-1]), "out of range"),
         (lambda: BPE.encode("\ud800"), "not valid Unicode"),
         (lambda: BPE.encode_chat(HI), "no chat template"),
-        (lambda: Tokenizer({"tokenizer.ggml.model": "bert"}), "'bert' is not supported"),
+        (lambda: Tokenizer({"tokenizer.ggml.model": "rwkv"}), "'rwkv' is not supported"),
         (lambda: chat("{{ messages }}", [{"role": "user", "content": [{"type": "image_url"}]}]), "must be text"),
     ],
 )
