@@ -21,6 +21,11 @@ class Heads(NamedTuple):
     query: int
     key_value: int
     size: int
+    key_only: int = 0  # queries and keys have so many more dimensions than values
+
+    @property
+    def value_size(self) -> int:
+        return self.size - self.key_only
 
     @property
     def group(self) -> int:
@@ -35,13 +40,14 @@ class DeltaShape(NamedTuple):
 
 
 class Sharpening(NamedTuple):
-    """Queries are multiplied by 1 + growth * log(1 + position // period)."""
+    """Queries are multiplied by 1 + growth * log(1 + position // period). Positions count from `first`."""
 
     growth: float = 0.0
     period: int = 1
+    first: int = 0
 
     def factors(self, positions: NDArray[np.int64]) -> NDArray[np.float64]:
-        return 1 + self.growth * np.log1p(positions // self.period)
+        return 1 + self.growth * np.log1p((self.first + positions) // self.period)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +56,11 @@ class MemorySlot:
 
     heads: int
     size: int
+    key_only: int = 0  # as in `Heads`
+
+    @property
+    def value_size(self) -> int:
+        return self.size - self.key_only
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,9 +165,11 @@ class Remember(Value):
     values: Value
     slot: MemorySlot
     needs_all_rows = True
+    has_rows = False
 
     def _extent(self) -> Extent:
-        assert self.keys.width == self.values.width == self.slot.heads * self.slot.size
+        assert self.keys.width == self.slot.heads * self.slot.size
+        assert self.values.width == self.slot.heads * self.slot.value_size
         return self.keys.extent
 
 
@@ -170,12 +183,14 @@ class Attend(Value):
     window: int | None = None  # positions that a query sees, its own among them
     cap: float | None = None  # scores are softly capped at it
     sharpening: Sharpening = Sharpening()
+    sinks: Parameter | None = None  # for each head, the score of one more key, whose value is zero
+    chunked: bool = False  # windows do not slide, but begin at multiples of their size
     needs_all_rows = True
 
     def _extent(self) -> Extent:
         assert self.queries.width == self.heads.query * self.heads.size
         assert self.memory.width == self.heads.key_value * self.heads.size
-        return self.queries.extent
+        return self.queries.extent._replace(width=self.heads.query * self.heads.value_size)
 
 
 class Convolve(Value):

@@ -45,6 +45,7 @@ class Value:
     """
 
     needs_all_rows: ClassVar[bool] = False  # it depends on positions, or passes something between tokens
+    has_rows: ClassVar[bool] = True  # False for one that stands for a part of the cache
 
     if TYPE_CHECKING:
         inputs: ClassVar[tuple[Value, ...]]

@@ -17,14 +17,16 @@ class Wanted(Value):
 
 
 def only_wanted_rows(outputs: Sequence[Value]) -> list[Value]:
-    """Once nothing more passes between tokens, which is part-way through the last layer, keep only the wanted rows."""
+    """Once nothing more is added to the cache, usually part-way through the last layer, keep only the wanted rows."""
     order = ordered(outputs)
     whole = set(ordered([value for value in order if value.needs_all_rows]))
     narrowed: dict[Value, Value] = {}
 
     @cache
     def wanted(value: Value) -> Value:
-        return Wanted(value) if value in whole else narrowed[value]
+        if value not in whole:
+            return narrowed[value]
+        return Wanted(value) if value.has_rows else value
 
     for value in order:
         if value not in whole:

@@ -94,7 +94,7 @@ def gated(b, make):
 def shared_memory(b):
     shared = memory(b, prepared(b, b.rows(20)))
     first = Attend(b.rows(WIDTH), shared, HEADS, 0.3)
-    return first + Attend(prepared(b, first), shared, HEADS, 0.2, window=5)
+    return first + Attend(prepared(b, first), shared, HEADS, 0.2, window=5, sharpening=Sharpening(0.5, 9))
 
 
 CASES = {
@@ -135,6 +135,14 @@ CASES = {
         ),
     ),
     "shared memory": (HALF_CACHE, shared_memory),
+    "attend to chunks, with sinks": (
+        HALF_CACHE,
+        lambda b: Attend(b.rows(WIDTH), memory(b), HEADS, 0.3, 67, None, Sharpening(0.5, 9, 1), b.vector(4), True),
+    ),
+    "values smaller than keys": (
+        HALF_CACHE,
+        lambda b: Attend(b.rows(WIDTH), Remember(b.rows(20), b.rows(12), MemorySlot(2, 10, 4)), Heads(4, 2, 10, 4), 0.3),
+    ),
     "convolve": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH))),
     "convolve one tap": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH), length=1)),
     "gated convolution": (

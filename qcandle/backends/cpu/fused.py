@@ -97,6 +97,7 @@ class Store(Value):
     slot: MemorySlot
     key_preparation: Preparation
     needs_all_rows = True
+    has_rows = False
 
 
 class Attention(Value):
@@ -110,12 +111,20 @@ class Attention(Value):
     window: int | None
     cap: float | None
     sharpening: Sharpening
+    sinks: Parameter | None
+    chunked: bool
     memory: Value | None = None
     keys: Value | None = None
     values: Value | None = None
     key_preparation: Preparation = Preparation()
     gate: Value | None = None
-    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        return self.queries.extent._replace(width=self.heads.query * self.heads.value_size)
+
+    @property
+    def needs_all_rows(self) -> bool:  # type: ignore[override]
+        return self.memory is None
 
 
 class Convolution(Value):

@@ -142,10 +142,11 @@ class _Rules:
         store = attend.memory
         assert isinstance(store, Store)
         queries, preparation = self._unprepared(attend.queries, attend.heads.size)
-        settings = store.slot, attend.heads, attend.scale, attend.window, attend.cap, attend.sharpening
-        if store not in self.foldable:
-            return Attention(queries, preparation, *settings, memory=store)
-        return Attention(queries, preparation, *settings, None, store.keys, store.values, store.key_preparation)
+        settings = attend.fields()
+        settings.update(queries=queries, query_preparation=preparation, slot=store.slot)
+        if store in self.foldable:
+            settings |= store.fields() | {"memory": None}
+        return Attention(**settings)
 
     def _delta(self, rule: DeltaRule) -> Value:
         """Columns cost nothing to read where they are, however many readers they have."""

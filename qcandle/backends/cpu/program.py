@@ -44,7 +44,7 @@ class CpuProgram:
         self._results = {name: list(islice(rest, len(values))) for name, values in results.items()}
         self._settings = settings
         self._weights = Placed(order, tensors, settings)
-        self._layout = Layout(value.slot for value in order if hasattr(value, "slot"))
+        self._layout = Layout(order, settings)
         self._schedules: dict[tuple[str, bool], Schedule] = {}
         self._idle: dict[Shape, _Recording] = {}  # least recently used first. A thread takes one out to run it.
 

@@ -36,9 +36,13 @@ class Shape(NamedTuple):
 
 
 class Text(NamedTuple):
-    rows: slice
+    """Its last `tokens` in this step, after `skipped` others."""
+
+    rows: slice  # in a value's buffer
     tokens: int
     place: NDArray[np.void]
+    skipped: int
+    table_rows: slice  # in the tables of `Inputs`, which have every token
 
 
 class Inputs:
@@ -49,11 +53,16 @@ class Inputs:
         self.ids, self.positions = np.zeros((2, self.tokens), np.int64)
         self._places = np.zeros(len(shape.counts), PLACE)
         self.texts: list[Text] = []
+        self.wanted_texts: list[Text] = []  # for values that have only the wanted rows
         self.wanted_rows: list[int] = []
         for index, end in enumerate(accumulate(shape.counts)):
             count = shape.counts[index]
-            self.texts.append(Text(slice(end - count, end), count, self._places[index : index + 1]))
-            self.wanted_rows += range(end - shape.outputs[index], end)
+            place = self._places[index : index + 1]
+            self.texts.append(Text(slice(end - count, end), count, place, 0, slice(end - count, end)))
+            if wanted := shape.outputs[index]:
+                rows = slice(len(self.wanted_rows), len(self.wanted_rows) + wanted)
+                self.wanted_texts.append(Text(rows, wanted, place, count - wanted, slice(end - wanted, end)))
+                self.wanted_rows += range(end - wanted, end)
         self._turns: dict[Rope, NDArray[np.complex64]] = {}
         self._scales: dict[tuple[float, Sharpening], NDArray[np.float32]] = {}
 
@@ -70,9 +79,8 @@ class Inputs:
         return self._scales[scale, sharpening]
 
     def fill(self, readings: Sequence[Reading]) -> None:
-        for (rows, tokens, place), (cache, start, ids, _, capacity) in zip(self.texts, readings, strict=True):
-            cache.reserve(start + tokens)
-            place[0] = start, *cache.addresses
+        for (rows, tokens, place, *_), (cache, start, ids, _, capacity) in zip(self.texts, readings, strict=True):
+            place[0] = cache.place(start, tokens)
             self.ids[rows] = ids
             self.positions[rows] = range(start, start + tokens)
             for rope, turns in self._turns.items():
@@ -89,7 +97,7 @@ class Step:
     def __init__(self, shape: Shape, weights: Placed, layout: Layout, threads: int) -> None:
         self.shape = shape
         self.weights = weights
-        self.offsets = layout.offsets
+        self.layout = layout
         self.inputs = Inputs(shape)
         self.plan = Plan(threads)
         self.buffers: dict[Value | None, Any] = {None: None}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcandle.backends.numba.compiling import Floats, njit
+from qcandle.backends.numba.compiling import Floats, Integers, njit
 from qcandle.backends.numba.layers import soft_cap, softmax
 
 
@@ -29,18 +29,21 @@ def rotate(x: Floats, start: int, frequencies: Floats, magnitude: float, half_sp
 
 
 @njit
-def attend(queries: Floats, keys: Floats, values: Floats, scales: Floats, window: int, cap: float) -> Floats:
+def attend(
+    queries: Floats, keys: Floats, values: Floats, scales: Floats, firsts: Integers, ends: Integers, cap: float, sinks: Floats
+) -> Floats:
     """Each query is compared with the keys, and gets a mean of their values, weighted by how well they matched.
 
-    `keys` and `values` are those of the whole text, and `queries` those of its last tokens. Several query heads may
-    share one head of keys and values, which makes the cache smaller. A `window` or a `cap` of 0 is none.
+    A token sees the positions from its entry in `firsts` to that in `ends`. Several query heads may share one head of
+    keys and values, which makes the cache smaller. A `cap` of 0 is none. A head's sink is one more score, which lets it
+    look at nothing; minus infinity is none.
     """
     tokens, heads, size = queries.shape
     group = heads // keys.shape[1]
-    out = np.zeros_like(queries)
+    out = np.zeros((tokens, heads, values.shape[2]))
     for token in range(tokens):
-        end = len(keys) - tokens + token + 1  # a token sees itself, and nothing that follows
-        first = max(0, end - window) if window else 0
+        first = firsts[token]
+        end = ends[token]
         for head in range(heads):
             scores = np.empty(end - first)
             for position in range(first, end):
@@ -48,8 +51,19 @@ def attend(queries: Floats, keys: Floats, values: Floats, scales: Floats, window
                 for i in range(size):
                     match += queries[token, head, i] * keys[position, head // group, i]
                 scores[position - first] = match * scales[token]
-            shares = softmax(soft_cap(scores, cap) if cap else scores)
+            if cap:
+                scores = soft_cap(scores, cap)
+            shares = softmax(np.append(scores, sinks[head]))
             for position in range(first, end):
-                for i in range(size):
+                for i in range(values.shape[2]):
                     out[token, head, i] += shares[position - first] * values[position, head // group, i]
     return out
+
+
+def oldest_seen(positions: Integers, window: int | None, chunked: bool) -> Integers:
+    """A window bounds both the work and the cache. It slides with the token, unless it is `chunked`."""
+    if window is None:
+        return np.zeros_like(positions)
+    if chunked:
+        return positions // window * window
+    return np.maximum(positions - window + 1, 0)

@@ -13,7 +13,7 @@ from qcandle.graph.operations import MemorySlot, StateSlot
 
 class Cache:
     def __init__(self, state_slots: Sequence[StateSlot]) -> None:
-        self._memories: dict[MemorySlot, Floats] = {}  # (keys and values, room for positions, heads, size)
+        self._memories: dict[MemorySlot, Floats] = {}  # (room for positions, heads, a key and then a value)
         self._places: dict[StateSlot, slice] = {}
         end = 0
         for slot in state_slots:
@@ -25,14 +25,13 @@ class Cache:
         """Write from position `start` on, and return all keys and values up to the last of these."""
         end = start + len(keys)
         memory = self._memories.get(slot)
-        if memory is None or memory.shape[1] < end:
-            larger = np.empty((2, 2 * end, slot.heads, slot.size))
+        if memory is None or len(memory) < end:
+            larger = np.empty((2 * end, slot.heads, slot.size + slot.value_size))
             if memory is not None:
-                larger[:, :start] = memory[:, :start]
+                larger[:start] = memory[:start]
             memory = self._memories[slot] = larger
-        memory[0, start:end] = keys
-        memory[1, start:end] = values
-        return memory[0, :end], memory[1, :end]
+        memory[start:end] = np.concatenate([keys, values], axis=2)
+        return memory[:end, :, : slot.size], memory[:end, :, slot.size :]
 
     def state_of(self, slot: StateSlot) -> Floats:
         return self.state[self._places[slot]].reshape(slot.shape)

@@ -129,12 +129,16 @@ class _Pass:
                 settings = rope.config.magnitude, rope.config.half_split
                 return attention.rotate(_heads(at[x], size), text.start, frequencies, *settings).reshape(at[x].shape)
             case Remember(keys, values, slot):
-                return text.cache.remember(slot, text.start, _heads(at[keys], slot.size), _heads(at[values], slot.size))
-            case Attend(queries, memory, heads, scale, window, cap, sharpening):
-                scales = scale * sharpening.factors(self._positions)
+                k, v = _heads(at[keys], slot.size), _heads(at[values], slot.value_size)
+                return text.cache.remember(slot, text.start, k, v)
+            case Attend(queries, memory, heads, scale, window, cap, sharpening, sinks, chunked):
+                q = _heads(at[queries], heads.size)
                 k, v = at[memory]
-                mixed = attention.attend(_heads(at[queries], heads.size), k, v, scales, window or 0, cap or 0.0)
-                return mixed.reshape(at[queries].shape)
+                scales = scale * sharpening.factors(self._positions)
+                firsts = attention.oldest_seen(self._positions, window, chunked)
+                ends = self._positions + 1  # a token sees itself, and nothing that follows
+                drains = weights[sinks] if sinks else np.full(heads.query, -np.inf)
+                return attention.attend(q, k, v, scales, firsts, ends, cap or 0.0, drains).reshape(len(q), -1)
             case HeadNorm(x, weight, epsilon):
                 each_head = at[x].reshape(-1, weight.shape[0])
                 return layers.norm(each_head, weights[weight], epsilon, False).reshape(at[x].shape)

@@ -1,5 +1,6 @@
 """Causal grouped-query attention, as three jobs: write the cache, attend to its segments, merge them."""
 
+from functools import partial
 from math import gcd
 from typing import Annotated, Any, NamedTuple
 
@@ -17,7 +18,7 @@ from qcandle.integers import ceil_div
 from qcandle.kernels.arguments import Array, Integer, Real, Rows, Vector
 from qcandle.kernels.control import loop, when
 from qcandle.kernels.kernel import Task, kernel
-from qcandle.kernels.maths import clip, maximum, minimum, sigmoid, to_half
+from qcandle.kernels.maths import any_lane, clip, exp, maximum, minimum, sigmoid, to_half
 from qcandle.kernels.memory import View, local, span
 from qcandle.kernels.vector import Vec, where
 from qcandle.quant.format import GROUP
@@ -46,20 +47,30 @@ class _Reader(NamedTuple):
 
     queries: Rows
     place: Place
+    skipped: Integer
     slot: Integer
     window: Integer
+    chunk: Integer | None
+
+    def position(self, token: Vec) -> Vec:
+        return self.place.start[0] + self.skipped + token
+
+    def oldest_seen(self, token: Vec) -> Vec:
+        if self.chunk is not None:
+            return self.position(token) // self.chunk * self.chunk
+        return maximum(self.position(token) - self.window + 1, 0)
 
     def first_segment(self, token: Vec) -> Vec:
-        return maximum(self.place.start[0] + token - self.window + 1, 0) // SEGMENT
+        return self.oldest_seen(token) // SEGMENT
 
     def end_segment(self, token: Vec) -> Vec:
-        return segments_in(self.place.start[0] + token + 1)
+        return segments_in(self.position(token) + 1)
 
 
 def _put(cached: View, index: Vec, key: Vec, value: Vec) -> None:
     """A NaN goes into the key alone. A hidden position's value is still multiplied, by zero, so it must be finite."""
     is_nan = value.differs(value)
-    key = where(is_nan, value, key)
+    key = where(any_lane(is_nan), np.nan, key)
     value = where(is_nan, 0.0, value)
     column = local(np.float16, key.lanes)
     column[:], cached.values[index, :] = (to_half(clip(x, -_LARGEST_HALF, _LARGEST_HALF)) for x in (key, value))
@@ -89,9 +100,9 @@ def _write(
                 queries.out[token, span(query * size, size)] = prepared * queries.scales[token]
         if keys:
             position = keys.place.start[0] + token
-            cached = cached_head(keys.place, position // SEGMENT, keys.slot, head, size)
+            cached = cached_head(keys.place, position // SEGMENT, keys.slot, head, heads)
             key = keys.raw.prepared(token, head, key_shape)
-            _put(cached, position % SEGMENT, key, keys.values[token, span(head * size, size)])
+            _put(cached, position % SEGMENT, key, keys.values[token, span(head * heads.value_size, heads.value_size)])
 
 
 @kernel
@@ -114,13 +125,14 @@ def _attend(
     def query(row: Vec, segment: Vec) -> Query:
         token = row // heads.group
         own = head * heads.group + row % heads.group
-        newest = reader.place.start[0] + token - segment * SEGMENT
-        partial = partials[sharing.slot(segment), token, own]
-        return Query(reader.queries[token].skip(own * heads.size), newest - reader.window, newest, partial)
+        too_old = reader.oldest_seen(token) - 1 - segment * SEGMENT
+        newest = reader.position(token) - segment * SEGMENT
+        unfinished = partials[sharing.slot(segment), token, own]
+        return Query(reader.queries[token].skip(own * heads.size), too_old, newest, unfinished)
 
     for segment in loop(*sharing.segments(part, parts, first, end)):
-        cached = cached_head(reader.place, segment, reader.slot, head, heads.size)
-        upcoming = cached_head(reader.place, minimum(segment + 1, end - 1), reader.slot, head, heads.size)
+        cached = cached_head(reader.place, segment, reader.slot, head, heads)
+        upcoming = cached_head(reader.place, minimum(segment + 1, end - 1), reader.slot, head, heads)
         with when(sharing.opens_slot(segment, first)):
             for row in loop(first_row, end_row):
                 clear(query(row, segment).partial)
@@ -131,8 +143,8 @@ def _attend(
 
 def _heads_in_unit(heads: Heads) -> int:
     """Whole groups of columns, and enough to be worth another thread's while."""
-    whole = GROUP // gcd(GROUP, heads.size)
-    return whole * max(1, 1024 // (whole * heads.size))
+    whole = GROUP // gcd(GROUP, heads.value_size)
+    return whole * max(1, 1024 // (whole * heads.value_size))
 
 
 @kernel
@@ -141,7 +153,9 @@ def _finish(
     /,
     reader: _Reader,
     partials: _Partials,
+    sinks: Vector | None,
     gate: Rows | None,
+    mixed: Rows,
     first_row: Integer,
     out: Activations,
     *,
@@ -153,7 +167,7 @@ def _finish(
     runs = ceil_div(heads.query, run)
     first = unit % runs * run
     end = minimum(first + run, heads.query)
-    mixed = reader.queries  # which are no longer needed
+    size = heads.value_size
     for token in loop(*unit_tokens(unit // runs, mixed.shape[0])):
         first_slot = sharing.slot(reader.first_segment(token))
         last_slot = sharing.slot(reader.end_segment(token) - 1)
@@ -161,10 +175,13 @@ def _finish(
             merged = partials[first_slot, token, head]
             for slot in loop(first_slot + 1, last_slot + 1):
                 merge(merged, partials[slot, token, head])
-            columns = span(head * heads.size, heads.size)
-            values = merged.values[:] * (1.0 / merged.total[()])
+            total = merged.total[()]
+            if sinks is not None:
+                total += exp(sinks[head] - merged.peak[()])
+            columns = span(head * size, size)
+            values = merged.values[:] * (1.0 / total)
             mixed[token, columns] = values if gate is None else values * sigmoid(gate[token, columns])
-        for column in loop(first * heads.size, end * heads.size, GROUP):
+        for column in loop(first * size, end * size, GROUP):
             put_group(out, column // GROUP, first_row + token, mixed[token, span(column, GROUP)])
 
 
@@ -173,18 +190,18 @@ def _writing(step: Step, value: Store | Attention, heads: Heads, text: Text, out
     queries = keys = None
     query_shape = key_shape = HeadShape.of(heads.size, value.key_preparation)
     if isinstance(value, Attention):
-        raw = RawHeads.of(step, step[value.queries], value.query_preparation, text.rows)
-        queries = _Queries(raw, step.inputs.scales(value.scale, value.sharpening)[text.rows], out)
+        raw = RawHeads.of(step, step[value.queries][text.rows], value.query_preparation, text.table_rows)
+        queries = _Queries(raw, step.inputs.scales(value.scale, value.sharpening)[text.table_rows], out)
         query_shape = HeadShape.of(heads.size, value.query_preparation)
     if value.keys is not None:
-        raw = RawHeads.of(step, step[value.keys], value.key_preparation, text.rows)
-        keys = _Keys(raw, step[value.values][text.rows], text.place, step.offsets[value.slot])
+        raw = RawHeads.of(step, step[value.keys][text.rows], value.key_preparation, text.table_rows)
+        keys = _Keys(raw, step[value.values][text.rows], text.place, step.layout.offsets[value.slot])
     task = _write(text.tokens, queries, keys, heads=heads, query_shape=query_shape, key_shape=key_shape)
     return task, token_units(text.tokens) * heads.key_value
 
 
 def store(step: Step, value: Store) -> None:
-    heads = Heads(value.slot.heads, value.slot.heads, value.slot.size)
+    heads = Heads(value.slot.heads, value.slot.heads, value.slot.size, value.slot.key_only)
     step.plan.add("rope and cache", *(_writing(step, value, heads, text, None) for text in step.inputs.texts))
 
 
@@ -192,22 +209,28 @@ def attend(step: Step, value: Attention) -> None:
     plan = step.plan
     heads = value.heads
     window = min(value.window or _NO_WINDOW, _NO_WINDOW)
-    queries = plan.once(("queries", value.width), lambda: new_rows(step.inputs.tokens, value.width))
+    chunk = window if value.chunked else None
+    sinks = step.weights.vectors[value.sinks]
+    queries, mixed = (  # one buffer, if they are as wide
+        plan.once(("queries", width), partial(new_rows, step.inputs.tokens, width))
+        for width in (value.queries.width, value.width)
+    )
     writes, attends, finishes = [], [], []
-    for index, text in enumerate(step.inputs.texts):
-        reader = _Reader(queries[text.rows], text.place, step.offsets[value.slot], window)
+    for index, text in enumerate(step.inputs.wanted_texts if value.extent.wanted_only else step.inputs.texts):
+        reader = _Reader(queries[text.rows], text.place, text.skipped, step.layout.offsets[value.slot], window, chunk)
         writes.append(_writing(step, value, heads, text, reader.queries))
 
         sharing = best_sharing(text.tokens, heads)
         slots = sharing.slots(step.shape.segments)
-        partials = plan.scratch(("partials", index), partial_dtype(heads.size), slots, text.tokens, heads.query)
+        partials = plan.scratch(("partials", index), partial_dtype(heads.value_size), slots, text.tokens, heads.query)
         parts = sharing.parts(text.tokens * heads.group, plan.threads)
         task = _attend(reader, value.cap, partials, parts, heads=heads, sharing=sharing)
         attends.append((task, parts * heads.key_value))
 
         gate = of_text(step[value.gate], text)
-        task = _finish(reader, partials, gate, text.rows.start, step[value], heads=heads, sharing=sharing)
+        results = mixed[text.rows], text.rows.start, step[value]
+        task = _finish(reader, partials, sinks, gate, *results, heads=heads, sharing=sharing)
         finishes.append((task, token_units(text.tokens) * ceil_div(heads.query, _heads_in_unit(heads))))
     plan.add("rope and cache", *writes)
-    plan.add("attention", *attends, cost=step.inputs.tokens * step.shape.segments * SEGMENT * value.width)
+    plan.add("attention", *attends, cost=step.rows_of(value) * step.shape.segments * SEGMENT * value.width)
     plan.add("merge attention", *finishes)

@@ -36,9 +36,9 @@ class RawHeads(NamedTuple):
     turns: Rows | None
 
     @classmethod
-    def of(cls, step: Step, x: Rows, preparation: Preparation, rows: slice) -> "RawHeads":
-        turns = step.inputs.turns(preparation.rope)[rows] if preparation.rope else None
-        return cls(x[rows], step.weights.vectors[preparation.norm], preparation.epsilon, turns)
+    def of(cls, step: Step, x: Rows, preparation: Preparation, table_rows: slice) -> "RawHeads":
+        turns = step.inputs.turns(preparation.rope)[table_rows] if preparation.rope else None
+        return cls(x, step.weights.vectors[preparation.norm], preparation.epsilon, turns)
 
     def prepared(self, token: Vec, index: Vec, shape: HeadShape) -> Vec:
         """Inside a kernel."""

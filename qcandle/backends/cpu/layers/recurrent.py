@@ -65,7 +65,7 @@ def _convolve(
 
 def convolve(step: Step, value: Convolution) -> None:
     taps = step.weights.taps[value.taps]
-    slot = step.offsets[value.slot]
+    slot = step.layout.offsets[value.slot]
     tasks = []
     for text in step.inputs.texts:
         groups = max(2, 32 // text.tokens)
@@ -126,7 +126,7 @@ def _delta(unit: Vec, /, tokens: _Tokens, place: Place, rule: _Rule, out: Rows, 
 
 def delta_rule(step: Step, value: Delta) -> None:
     vectors = step.weights.vectors
-    rule = _Rule(vectors[value.rate_bias], vectors[value.log_decay], value.epsilon, step.offsets[value.slot])
+    rule = _Rule(vectors[value.rate_bias], vectors[value.log_decay], value.epsilon, step.layout.offsets[value.slot])
     parts = zip((value.queries, value.keys, value.values), value.starts, strict=True)
     inputs = [*(step[part][:, start:] for part, start in parts), step[value.betas], step[value.rates]]
     tasks = []

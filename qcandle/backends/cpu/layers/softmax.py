@@ -80,7 +80,8 @@ def attend_segment(
     query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None
 ) -> None:
     """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
-    size = cached.values.shape[1]
+    size = cached.keys.shape[0]
+    value_size = cached.values.shape[1]
     width = target.current().lanes * target.current().registers // 8
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
     visible = minimum(tile[-1].last_key + 1, SEGMENT)
@@ -99,8 +100,8 @@ def attend_segment(
             peak = maximum(_NO_PEAK, largest(seen))
             scores[index, :] = weights = exp(seen - peak)
             factors[index, :] = _merge_totals(partial, peak, total(weights))
-        for dimension in range(0, size, width):
-            columns = span(dimension, min(width, size - dimension))
+        for dimension in range(0, value_size, width):
+            columns = span(dimension, min(width, value_size - dimension))
             sums = _multiply([scores[row] for row in range(rows)], cached.values, visible, columns, upcoming.keys)
             for row, (*_, partial) in enumerate(tile):
                 with when(count > row):
