@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.graph.values import Value
@@ -33,6 +34,11 @@ class Reading(NamedTuple):
     ids: Sequence[int]
     outputs: int  # results are wanted for so many of the last
     capacity: int  # of its context
+    second_text: int | None = None  # if the tokens are a pair of texts: the position at which the second begins
+
+    def types(self) -> NDArray[np.int64]:
+        positions = np.arange(self.start, self.start + len(self.ids))
+        return (positions >= (np.inf if self.second_text is None else self.second_text)).astype(np.int64)
 
 
 class Settings(NamedTuple):

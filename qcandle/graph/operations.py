@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from qcandle.graph.rope import Rope
 from qcandle.graph.values import Extent, Parameter, Value
 
-Function: TypeAlias = Literal["silu", "gelu", "sigmoid"]
+Function: TypeAlias = Literal["silu", "gelu", "exact_gelu", "squared_relu", "sigmoid"]
 Gating: TypeAlias = Literal["softmax", "sigmoid"]
 
 
@@ -71,10 +71,10 @@ class StateSlot:
 
 
 class Embed(Value):
-    """The rows of a table that the tokens' ids, or their positions, pick."""
+    """The rows of a table that the tokens' ids pick, or their positions, or their types: 1 in a pair's second text."""
 
     table: Parameter
-    by: Literal["ids", "positions"] = "ids"
+    by: Literal["ids", "positions", "types"] = "ids"
     needs_all_rows = True
 
     def _extent(self) -> Extent:
@@ -191,6 +191,23 @@ class Attend(Value):
         assert self.queries.width == self.heads.query * self.heads.size
         assert self.memory.width == self.heads.key_value * self.heads.size
         return self.queries.extent._replace(width=self.heads.query * self.heads.value_size)
+
+
+class AttendBothWays(Value):
+    """`Attend` for an encoder, which reads a whole text in one step: tokens see ahead too, and nothing is kept."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    heads: Heads
+    scale: float
+    reach: int | None = None  # a query sees so many positions on each side
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        assert self.queries.width == self.heads.query * self.heads.size
+        assert self.keys.width == self.values.width == self.heads.key_value * self.heads.size
+        return self.queries.extent
 
 
 class Convolve(Value):

@@ -107,7 +107,21 @@ def gelu(x: Vec) -> Vec:
     return x / (1.0 + exp(x * fma(x * x, 0.044715, 1.0) * -((8 / np.pi) ** 0.5)))
 
 
-FUNCTIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid}
+def exact_gelu(x: Vec) -> Vec:
+    """x times the normal distribution's share below x, to 1e-7, by Abramowitz and Stegun's formula 26.2.17."""
+    t = 1.0 / fma(abs(x), 0.2316419, 1.0)
+    series: Operand = 1.330274429
+    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+        series = fma(series, t, coefficient)
+    tail = exp(x * x * -0.5) * (t * series * (2 * np.pi) ** -0.5)
+    return x * where(x < 0.0, tail, 1.0 - tail)
+
+
+def squared_relu(x: Vec) -> Vec:
+    return where(x < 0.0, 0.0, x * x)
+
+
+FUNCTIONS = {function.__name__: function for function in (silu, gelu, exact_gelu, squared_relu, sigmoid)}
 
 
 def soft_cap(x: Vec, cap: Vec) -> Vec:

@@ -12,6 +12,7 @@ from qcandle.graph import operations
 from qcandle.graph.operations import (
     Apply,
     Attend,
+    AttendBothWays,
     Columns,
     Combine,
     Convolve,
@@ -100,12 +101,15 @@ def shared_memory(b):
 CASES = {
     "embed": (FLOAT32, lambda b: Embed(b.parameter(graphs.TOKENS, 64, type="Q4_0"))),
     "embed positions": (FLOAT32, lambda b: b.rows(WIDTH, by="positions")),
+    "embed types": (FLOAT32, lambda b: b.rows(WIDTH, by="types")),
     "add": (FLOAT32, lambda b: b.rows(WIDTH) + b.rows(WIDTH)),
     "multiply": (FLOAT32, lambda b: b.rows(WIDTH) * b.rows(WIDTH)),
     "scale": (FLOAT32, lambda b: b.rows(WIDTH) * 3),
     "scale rows": (FLOAT32, lambda b: ScaleRows(b.rows(WIDTH), b.rows(1))),
     "silu": (FLOAT32, lambda b: Apply(b.rows(WIDTH, 9), "silu")),
     "gelu": (FLOAT32, lambda b: Apply(b.rows(WIDTH), "gelu")),
+    "exact gelu": (FLOAT32 / 20, lambda b: Apply(b.rows(WIDTH, 5), "exact_gelu")),
+    "squared relu": (FLOAT32, lambda b: Apply(b.rows(WIDTH), "squared_relu")),
     "sigmoid, then a norm": (FLOAT32, lambda b: b.norm(Apply(b.rows(WIDTH), "sigmoid"))),
     "soft cap": (FLOAT32, lambda b: SoftCap(b.rows(WIDTH, 9), 3.0)),
     "columns": (FLOAT32, lambda b: b.norm(Columns(b.rows(WIDTH), 3, 38))),
@@ -143,6 +147,8 @@ CASES = {
         HALF_CACHE,
         lambda b: Attend(b.rows(WIDTH), Remember(b.rows(20), b.rows(12), MemorySlot(2, 10, 4)), Heads(4, 2, 10, 4), 0.3),
     ),
+    "attend both ways": (HALF_CACHE, lambda b: AttendBothWays(b.rows(WIDTH), b.rows(20), b.rows(20), HEADS, 0.3)),
+    "attend within reach": (HALF_CACHE, lambda b: AttendBothWays(b.rows(WIDTH), b.rows(20), b.rows(20), HEADS, 1, 4)),
     "convolve": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH))),
     "convolve one tap": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH), length=1)),
     "gated convolution": (

@@ -54,7 +54,7 @@ def run(device, outputs, tensors):
         readings = []
         for text, (count, wanted) in enumerate(step):
             ids = texts[text][starts[text] : starts[text] + count]
-            readings.append(Reading(caches[text], starts[text], ids, wanted, TOKENS * (1 + text)))
+            readings.append(Reading(caches[text], starts[text], ids, wanted, TOKENS * (1 + text), 135))
             starts[text] += count
         rows.append(np.hstack(program.run(readings, "all")))
     return np.vstack(rows)

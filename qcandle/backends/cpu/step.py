@@ -63,8 +63,14 @@ class Inputs:
                 rows = slice(len(self.wanted_rows), len(self.wanted_rows) + wanted)
                 self.wanted_texts.append(Text(rows, wanted, place, count - wanted, slice(end - wanted, end)))
                 self.wanted_rows += range(end - wanted, end)
+        self._types: NDArray[np.int64] | None = None
         self._turns: dict[Rope, NDArray[np.complex64]] = {}
         self._scales: dict[tuple[float, Sharpening], NDArray[np.float32]] = {}
+
+    def types(self) -> NDArray[np.int64]:
+        if self._types is None:
+            self._types = np.zeros(self.tokens, np.int64)
+        return self._types
 
     def turns(self, rope: Rope) -> NDArray[np.float32]:
         """(tokens, dimensions): each pair's cosine and sine."""
@@ -79,10 +85,13 @@ class Inputs:
         return self._scales[scale, sharpening]
 
     def fill(self, readings: Sequence[Reading]) -> None:
-        for (rows, tokens, place, *_), (cache, start, ids, _, capacity) in zip(self.texts, readings, strict=True):
+        for (rows, tokens, place, *_), reading in zip(self.texts, readings, strict=True):
+            cache, start, ids, _, capacity, _ = reading
             place[0] = cache.place(start, tokens)
             self.ids[rows] = ids
             self.positions[rows] = range(start, start + tokens)
+            if self._types is not None:
+                self._types[rows] = reading.types()
             for rope, turns in self._turns.items():
                 angles = self.positions[rows, None] * rope.frequencies(capacity)
                 turns[rows] = np.exp(1j * angles) * rope.config.magnitude

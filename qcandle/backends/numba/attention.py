@@ -67,3 +67,10 @@ def oldest_seen(positions: Integers, window: int | None, chunked: bool) -> Integ
     if chunked:
         return positions // window * window
     return np.maximum(positions - window + 1, 0)
+
+
+def within_reach(tokens: int, reach: int | None) -> tuple[Integers, Integers]:
+    """What each token of an encoder's text sees: all of it, or so many positions on each side."""
+    positions = np.arange(tokens, dtype=np.int64)
+    reach = tokens if reach is None else reach
+    return np.maximum(positions - reach, 0), np.minimum(positions + reach + 1, tokens)

@@ -1,5 +1,7 @@
 """The operations that treat each token alone. `w` is a `QTensor`: weights that stay in their quantized blocks."""
 
+import math
+
 import numpy as np
 
 from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
@@ -60,6 +62,20 @@ def silu(x: Floats) -> Floats:
 def gelu(x: Floats) -> Floats:
     """The same shape as `silu`. This is the approximation by tanh, which the models were trained with."""
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x * x * x)))
+
+
+@njit
+def exact_gelu(x: Floats) -> Floats:
+    """x times the chance that a normal variable is below x. BERT uses this one."""
+    out = np.empty_like(x)
+    for index in np.ndindex(x.shape):
+        out[index] = x[index] / 2 * (1 + math.erf(x[index] / np.sqrt(2)))
+    return out
+
+
+@njit
+def squared_relu(x: Floats) -> Floats:
+    return np.maximum(x, 0) ** 2
 
 
 @njit

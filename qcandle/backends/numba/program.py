@@ -18,6 +18,7 @@ from qcandle.graph.buffers import in_stages, last_reads
 from qcandle.graph.operations import (
     Apply,
     Attend,
+    AttendBothWays,
     Columns,
     Combine,
     Convolve,
@@ -40,8 +41,6 @@ from qcandle.kernels import compiler
 
 if TYPE_CHECKING:
     from qcandle.tensor.qtensor import QTensor
-
-_FUNCTIONS = {"silu": layers.silu, "gelu": layers.gelu, "sigmoid": layers.sigmoid}
 
 
 class NumbaProgram:
@@ -122,7 +121,7 @@ class _Pass:
                 y = layers.norm(at[x], weights[weight], epsilon, centered)
                 return y + weights[bias] if bias else y
             case Apply(x, function):
-                return _FUNCTIONS[function](at[x])
+                return getattr(layers, function)(at[x])
 
             case Rotate(x, rope, size):
                 frequencies = rope.frequencies(text.capacity)
@@ -139,6 +138,11 @@ class _Pass:
                 ends = self._positions + 1  # a token sees itself, and nothing that follows
                 drains = weights[sinks] if sinks else np.full(heads.query, -np.inf)
                 return attention.attend(q, k, v, scales, firsts, ends, cap or 0.0, drains).reshape(len(q), -1)
+            case AttendBothWays(queries, keys, values, heads, scale, reach):
+                q, k, v = (_heads(at[part], heads.size) for part in (queries, keys, values))
+                firsts, ends = attention.within_reach(len(q), reach)
+                drains = np.full(heads.query, -np.inf)
+                return attention.attend(q, k, v, np.full(len(q), scale), firsts, ends, 0.0, drains).reshape(len(q), -1)
             case HeadNorm(x, weight, epsilon):
                 each_head = at[x].reshape(-1, weight.shape[0])
                 return layers.norm(each_head, weights[weight], epsilon, False).reshape(at[x].shape)
@@ -165,7 +169,8 @@ class _Pass:
                 return recalled.reshape(at[values].shape)
 
             case Embed(table, by):
-                return layers.embed(weights[table], np.array(text.ids, np.int64) if by == "ids" else self._positions)
+                indices = {"ids": np.array(text.ids, np.int64), "positions": self._positions, "types": text.types()}
+                return layers.embed(weights[table], indices[by])
             case Scale(x, factor):
                 return at[x] * factor
             case SoftCap(x, cap):

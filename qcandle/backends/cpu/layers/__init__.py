@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qcandle.backends.cpu import forms, fused
-from qcandle.backends.cpu.layers import attention, experts, heads, linear, norm, recurrent, rows
+from qcandle.backends.cpu.layers import attention, both_ways, experts, heads, linear, norm, recurrent, rows
 from qcandle.backends.cpu.step import Step
 from qcandle.graph import operations, values, wanted
 from qcandle.graph.buffers import Stage
@@ -30,6 +30,7 @@ _RECORDERS: dict[type[values.Value], Callable[..., Any]] = {
     operations.Rotate: heads.each_head,
     fused.Store: attention.store,
     fused.Attention: attention.attend,
+    operations.AttendBothWays: both_ways.attend,
     fused.Convolution: recurrent.convolve,
     fused.Delta: recurrent.delta_rule,
     operations.Route: experts.route,
