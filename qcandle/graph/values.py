@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import numpy as np
@@ -155,3 +156,14 @@ def rewritten(outputs: Sequence[Value], rule: Callable[[Value], Value]) -> list[
     for value in ordered(outputs):
         new[value] = rule(value.with_inputs(new.__getitem__))
     return [new[output] for output in outputs]
+
+
+def flattened(results: Mapping[str, Sequence[Value]]) -> list[Value]:
+    """All of a graph's outputs, so that a pass sees what they share."""
+    return [value for values in results.values() for value in values]
+
+
+def by_name(outputs: Sequence[Value], results: Mapping[str, Sequence[Value]]) -> dict[str, list[Value]]:
+    """What a pass made of `flattened(results)`, under the same names."""
+    rest = iter(outputs)
+    return {name: list(islice(rest, len(values))) for name, values in results.items()}

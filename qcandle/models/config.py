@@ -1,10 +1,16 @@
 """`Config`: all that tells one decoder from another."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from qcandle.graph.operations import DeltaShape, Function, Gating, Heads
 from qcandle.graph.rope import RopeConfig
+
+if TYPE_CHECKING:
+    from qcandle.models.decoder import Decoder
 
 
 class Mixer(Enum):
@@ -44,6 +50,8 @@ class Config:
     norm_epsilon: float
     query_scale: float
 
+    network: type[Decoder] | None = None  # for a family with a block of its own
+    causal: bool = True  # or else it is an encoder, and a window is how far a token sees on each side
     layer_norm: bool = False  # in place of RMS norm
     pre_norms: bool = True  # on each branch's input
     post_norms: bool = False  # on each branch's result, before it is added
@@ -81,4 +89,4 @@ class Config:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.attention_layers * self.heads.key_value * self.heads.size * 4
+        return self.attention_layers * self.heads.key_value * self.heads.size * 4 if self.causal else 0

@@ -1,4 +1,4 @@
-"""The one decoder that every family is a configuration of."""
+"""The decoder that most families are a configuration of. An unusual one overrides its block."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Decoder:
-    """Making one builds its graph, from the tokens to `logits`. `states` are each layer's input, and the last norm."""
+    """Making one builds its graph, from the tokens to the `results`, which a step asks for by name."""
 
     def __init__(self, config: Config, tensors: Mapping[str, QTensor]) -> None:
         taken: dict[str, Parameter] = {}
@@ -29,14 +29,12 @@ class Decoder:
         self._table = weights.parameter("token_embd.weight", self.vocabulary_size, config.width)
         self._ropes = {rope: self._rope(rope, weights) for rope in {layer.rope for layer in config.layers}}
 
-        self.states: list[Value] = []
+        layer_inputs = []
         x = self._embeddings(weights)
         for index in range(len(config.layers)):
-            self.states.append(x)
+            layer_inputs.append(x)
             x = self._block(x, weights.within(f"blk.{index}"), index)
-        x = weights.norm(config.output_norm_name, x)
-        self.states.append(x)
-        self.logits = self._logits(x, weights)
+        self.results = self._results(layer_inputs, x, weights)
 
         _refuse_unused([name for name in tensors if name not in taken], config)
 
@@ -80,6 +78,10 @@ class Decoder:
             x = weights.norm(norm_name, x)
         return _scaled(x, self.config.branch_scale)
 
+    def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
+        x = weights.norm(self.config.output_norm_name, x)
+        return {"logits": [self._logits(x, weights)], "embeddings": [x], "hidden states": [*layer_inputs, x]}
+
     def _logits(self, x: Value, weights: Weights) -> Value:
         if "output.weight" in weights:
             logits = weights.linear("output", x, self.vocabulary_size)
@@ -99,6 +101,10 @@ class Decoder:
             plain * (1 / weights.constants(name, len(plain))) if name in weights else plain for name in names
         )
         return Rope(rope, short, long, self.config.original_length)
+
+
+def build(config: Config, tensors: Mapping[str, QTensor]) -> Decoder:
+    return (config.network or Decoder)(config, tensors)
 
 
 def _scaled(x: Value, factor: float) -> Value:

@@ -5,6 +5,7 @@ import numpy as np
 from qcandle.graph.operations import (
     Apply,
     Attend,
+    AttendBothWays,
     Columns,
     Convolve,
     DeltaRule,
@@ -25,6 +26,8 @@ def attention(x: Value, weights: Weights, config: Config, rope: Rope | None, win
     q, k, v, gate = _projections(x, weights, config)
     q = _prepared(q, "attn_q_norm", weights, config, rope)
     k = _prepared(k, "attn_k_norm", weights, config, rope)
+    if not config.causal:
+        return weights.linear("attn_output", AttendBothWays(q, k, v, heads, config.query_scale, window), x.width)
     memory = Remember(k, v, MemorySlot(heads.key_value, heads.size))
     sharpening = Sharpening(config.query_sharpening, config.original_length)
     mixed: Value = Attend(q, memory, heads, config.query_scale, window, config.attention_cap, sharpening)

@@ -7,8 +7,8 @@ from qcandle.backends.interface import Device, Settings
 from qcandle.errors import FormatError
 from qcandle.files.adapters import read_adapters
 from qcandle.graph.adapters import with_adapters
-from qcandle.graph.values import ordered
-from qcandle.models.decoder import Decoder
+from qcandle.graph.values import by_name, flattened, ordered
+from qcandle.models.decoder import build
 from qcandle.models.families import read_config
 from qcandle.runtime.runner import Runner
 from qcandle.runtime.tensors import runnable_tensors
@@ -23,13 +23,12 @@ def load_runner(
     settings: Settings,
 ) -> Runner:
     config = read_config(metadata)
-    tensors = runnable_tensors(stored)
-    decoder = Decoder(config, tensors)
-    outputs = [decoder.logits, *decoder.states]
+    tensors = runnable_tensors(stored, config)
+    network = build(config, tensors)
+    outputs = flattened(network.results)
     if changes := read_adapters(adapters, tensors, metadata["general.architecture"]):
         outputs = with_adapters(outputs, {name: tensor.shape for name, tensor in changes.items()})
         used = {parameter.name for value in ordered(outputs) for parameter in value.parameters()}
         if unused := changes.keys() - used:
             raise FormatError(f"an adapter changes {min(unused).removesuffix('.lora_a')!r}, which cannot be adapted")
-    results = {"logits": outputs[:1], "embeddings": outputs[-1:], "hidden states": outputs[1:]}
-    return Runner(config, decoder.vocabulary_size, device(results, tensors | changes, settings), settings)
+    return Runner(network, device(by_name(outputs, network.results), tensors | changes, settings), settings)

@@ -7,15 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.backends.interface import Program, Reading, Settings
-from qcandle.models.config import Config
+from qcandle.models.decoder import Decoder
 
 Result: TypeAlias = Literal["logits", "embeddings", "hidden states"]
 
 
 class Runner:
-    def __init__(self, config: Config, vocabulary_size: int, program: Program, settings: Settings) -> None:
-        self.config = config
-        self.vocabulary_size = vocabulary_size
+    def __init__(self, network: Decoder, program: Program, settings: Settings) -> None:
+        self.network = network
+        self.config = network.config
+        self.vocabulary_size = network.vocabulary_size
         self.program = program
         self.threads = settings.threads
         self.progress = settings.progress

@@ -10,6 +10,7 @@ import numpy as np
 
 from qcandle.errors import FormatError
 from qcandle.files.ollama import VISION_PREFIXES
+from qcandle.models.config import Config
 from qcandle.quant.formats import named
 from qcandle.quant.formats.plain import Plain
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
@@ -17,7 +18,7 @@ from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 _ONE_EXPERT = re.compile(r"(?P<matrix>.*\.ffn_(gate|up|down))\.(?P<expert>0|[1-9]\d{0,5})\.weight")
 
 
-def runnable_tensors(stored: Mapping[str, QTensor]) -> dict[str, QTensor]:
+def runnable_tensors(stored: Mapping[str, QTensor], config: Config) -> dict[str, QTensor]:
     tensors = {name: _runnable(tensor) for name, tensor in stored.items() if not name.startswith(VISION_PREFIXES)}
     for name, tensor in list(tensors.items()):
         if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # a matrix of one row

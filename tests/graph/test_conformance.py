@@ -145,10 +145,12 @@ CASES = {
     ),
     "values smaller than keys": (
         HALF_CACHE,
-        lambda b: Attend(b.rows(WIDTH), Remember(b.rows(20), b.rows(12), MemorySlot(2, 10, 4)), Heads(4, 2, 10, 4), 0.3),
+        lambda b: Attend(
+            b.rows(WIDTH), Remember(b.rows(20), b.rows(12), MemorySlot(2, 10, 4)), Heads(4, 2, 10, 4), 0.3
+        ),
     ),
     "attend both ways": (HALF_CACHE, lambda b: AttendBothWays(b.rows(WIDTH), b.rows(20), b.rows(20), HEADS, 0.3)),
-    "attend within reach": (HALF_CACHE, lambda b: AttendBothWays(b.rows(WIDTH), b.rows(20), b.rows(20), HEADS, 1, 4)),
+    "attend within reach": (HALF_CACHE, lambda b: AttendBothWays(b.rows(WIDTH), b.rows(20), b.rows(20), HEADS, 1.0, 4)),
     "convolve": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH))),
     "convolve one tap": (FLOAT32, lambda b: convolved(b, b.rows(WIDTH), length=1)),
     "gated convolution": (

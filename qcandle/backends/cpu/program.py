@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from qcandle.backends.cpu.plan import Plan
 from qcandle.backends.cpu.schedule import Schedule
 from qcandle.backends.cpu.step import Inputs, Shape, Step
 from qcandle.backends.interface import Reading, Settings
-from qcandle.graph.values import Value, ordered
+from qcandle.graph.values import Value, by_name, flattened, ordered
 from qcandle.graph.wanted import only_wanted_rows
 from qcandle.kernels import compiler
 
@@ -38,10 +37,9 @@ class CpuProgram:
     def __init__(
         self, results: Mapping[str, Sequence[Value]], tensors: Mapping[str, QTensor], settings: Settings
     ) -> None:
-        outputs = with_conversions(fused([value for values in results.values() for value in values]))
+        outputs = with_conversions(fused(flattened(results)))
         order = ordered(outputs)
-        rest = iter(outputs)
-        self._results = {name: list(islice(rest, len(values))) for name, values in results.items()}
+        self._results = by_name(outputs, results)
         self._settings = settings
         self._weights = Placed(order, tensors, settings)
         self._layout = Layout(order, settings)

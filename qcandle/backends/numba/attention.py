@@ -30,7 +30,14 @@ def rotate(x: Floats, start: int, frequencies: Floats, magnitude: float, half_sp
 
 @njit
 def attend(
-    queries: Floats, keys: Floats, values: Floats, scales: Floats, firsts: Integers, ends: Integers, cap: float, sinks: Floats
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    scales: Floats,
+    firsts: Integers,
+    ends: Integers,
+    cap: float,
+    sinks: Floats,
 ) -> Floats:
     """Each query is compared with the keys, and gets a mean of their values, weighted by how well they matched.
 

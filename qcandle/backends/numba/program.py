@@ -35,7 +35,7 @@ from qcandle.graph.operations import (
     SoftCap,
     Spread,
 )
-from qcandle.graph.values import Add, Multiply, Parameter, Scale, Value, ordered
+from qcandle.graph.values import Add, Multiply, Parameter, Scale, Value, flattened, ordered
 from qcandle.graph.wanted import Wanted, only_wanted_rows
 from qcandle.kernels import compiler
 
@@ -47,7 +47,7 @@ class NumbaProgram:
     def __init__(
         self, results: Mapping[str, Sequence[Value]], tensors: Mapping[str, QTensor], settings: Settings
     ) -> None:
-        order = ordered([value for values in results.values() for value in values])
+        order = ordered(flattened(results))
         self._settings = settings
         self._state_slots = [value.slot for value in order if isinstance(value, Convolve | DeltaRule)]
         self._recipes = {name: _Recipe(only_wanted_rows(values)) for name, values in results.items()}

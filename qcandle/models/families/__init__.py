@@ -8,6 +8,7 @@ from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.models.config import Config
 from qcandle.models.families import cohere, gemma, glm, gpt2, granite, hunyuan, lfm, llama, olmo, phi, qwen, starcoder
+from qcandle.models.families.encoders import ENCODERS
 from qcandle.models.keys import Keys
 
 FAMILIES: dict[str, Callable[[Keys], Config]] = {
@@ -48,13 +49,15 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
 
 def read_config(metadata: Mapping[str, Any]) -> Config:
     name = setting(metadata, "general.architecture", str)
-    supported = f"qcandle runs language models of these architectures: {', '.join(FAMILIES)}"
+    supported = f"qcandle runs language models of these architectures: {', '.join(FAMILIES | ENCODERS)}"
     if metadata.get("general.type") == "adapter":
         raise FormatError(f"this file is a LoRA adapter, not a model: give it as --lora; {supported}")
     if name == "clip" or metadata.get("general.type") == "mmproj":
         raise FormatError(f"this file is a vision projector, not a model; {supported}")
+    if name in ENCODERS:
+        return ENCODERS[name](Keys(metadata, name))
     if name not in FAMILIES:
         raise FormatError(f"the architecture {name!r} is not supported; {supported}")
     if metadata.get(f"{name}.attention.causal") is False:
-        raise FormatError("this file is an encoder, whose attention is not causal; qcandle runs decoders")
+        raise FormatError(f"this file's attention is not causal, which is supported only in {', '.join(ENCODERS)}")
     return FAMILIES[name](Keys(with_usual_keys(metadata), name))
