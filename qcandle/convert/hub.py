@@ -185,7 +185,7 @@ def fetch(name: HubName, progress: Progress, tags: Sequence[str] = USUAL_TAGS) -
         warnings.warn(f"the hub cannot be asked what else {name.repository} has; using {found}", stacklevel=2)
         return found
 
-    from qcandle.convert.hyperparameters import translate
+    from qcandle.convert.families import translate
 
     files = choose(listing, name.selector, name.repository, tags)
     for file in files:

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.convert.settings import Settings
-
-Tensors = dict[str, NDArray[np.float32]]
+from qcandle.convert.weights import Weight, Weights
 
 _KINDS = ("default", "linear", "yarn", "llama3", "dynamic")  # the last changes nothing within the context length
 
@@ -41,7 +40,7 @@ def _yarn(rope: Settings, length: int, original_length: int) -> dict[str, Any]:
     }
 
 
-def translate_rope(config: Settings, size: int, length: int) -> tuple[dict[str, Any], Tensors]:
+def translate_rope(config: Settings, size: int) -> tuple[dict[str, Any], Weights]:
     """The keys, and the tensor that GGUF has in place of Llama 3's settings. `size` is a head's."""
     section = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     rope = config.section(section)
@@ -55,6 +54,7 @@ def translate_rope(config: Settings, size: int, length: int) -> tuple[dict[str, 
     kind = rope.get(kind_key, str, "default")
 
     base = rope.number("rope_theta", config.number("rope_theta", 10000.0, above=1), above=1)
+    length = config.count("max_position_embeddings")
     original_key = "original_max_position_embeddings"
     original_length = config.count(original_key, rope.count(original_key, length))
     scaling: dict[str, Any] = {}
@@ -64,4 +64,6 @@ def translate_rope(config: Settings, size: int, length: int) -> tuple[dict[str, 
         scaling = _yarn(rope, length, original_length)
     keys = {"rope.dimension_count": size, "rope.freq_base": base}
     keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    return keys, {"rope_freqs.weight": _llama3_factors(rope, base, size, original_length)} if kind == "llama3" else {}
+    if kind == "llama3":
+        return keys, {"rope_freqs.weight": Weight.of(_llama3_factors(rope, base, size, original_length))}
+    return keys, {}

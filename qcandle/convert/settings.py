@@ -67,6 +67,10 @@ class Settings:
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict, {}), f"{self.place}{key}.")
 
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        missing = {key: value for key, value in defaults.items() if self.values.get(key) is None}
+        return Settings(self.values | missing, self.place)
+
     def only(self, key: str, supported: Collection[Any]) -> None:
         """Refuse a setting that would change the result, and that a GGUF file cannot express."""
         if self.values.get(key) is not None and self.values[key] not in supported:

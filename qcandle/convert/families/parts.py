@@ -1,0 +1,104 @@
+"""What most families have in common with Llama."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qcandle.convert.settings import Settings
+from qcandle.convert.translation import Edit, change
+from qcandle.convert.weights import Weight, Weights
+from qcandle.errors import FormatError
+from qcandle.models.keys import MAX_HEAD_SIZE, MAX_LAYERS
+
+NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+SILUS = ("silu", "swish")
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+def head_size(config: Settings) -> int:
+    size: int = config.count("head_dim", 0) or config.count("hidden_size") // config.count("num_attention_heads")
+    if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
+        key = "head_dim" if config.values.get("head_dim") else "num_attention_heads"
+        raise config.refusal(key, f"but a head's size must be even, and from 2 to {MAX_HEAD_SIZE}")
+    return size
+
+
+def layer_count(config: Settings) -> int:
+    return int(config.count("num_hidden_layers", most=MAX_LAYERS))
+
+
+def sizes(config: Settings) -> dict[str, Any]:
+    heads = config.count("num_attention_heads")
+    key_value_heads = config.count("num_key_value_heads", heads)
+    if heads % key_value_heads:
+        raise config.refusal("num_key_value_heads", f"which does not divide num_attention_heads, {heads}")
+    return {
+        "block_count": layer_count(config),
+        "context_length": config.count("max_position_embeddings"),
+        "embedding_length": config.count("hidden_size"),
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": heads,
+        "attention.head_count_kv": key_value_heads,
+        "attention.key_length": head_size(config),
+        "attention.value_length": head_size(config),
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+    }
+
+
+def layers_of(kind: str, config: Settings, usual: Sequence[bool]) -> list[bool]:
+    """Which layers are of that kind, and not plain attention. `usual` is for a config that does not list them."""
+    kinds = config.get("layer_types", list, [kind if flag else FULL for flag in usual])
+    if len(kinds) != len(usual) or not all(found in (FULL, kind) for found in kinds):
+        raise config.refusal("layer_types", f"but must be {FULL} or {kind} for each of {len(usual)} layers")
+    return [found == kind for found in kinds]
+
+
+def windows(config: Settings, *, first: int = 0, usual: int | None = 4096) -> dict[str, Any]:
+    """From the layer `first` on. Here a null means that there is no window."""
+    window = config.count("sliding_window", None) if "sliding_window" in config.values else usual
+    pattern = layers_of(SLIDING, config, [layer >= first for layer in range(layer_count(config))])
+    if window is None or window >= config.count("max_position_embeddings") or not any(pattern):
+        return {}
+    return {"attention.sliding_window": window, "attention.sliding_window_pattern": pattern}
+
+
+def adjacent_pairs(config: Settings) -> Edit:
+    """transformers rotates a head's two halves together; a GGUF Llama rotates neighbouring rows."""
+    size = head_size(config)
+
+    def interleaved(weight: Weight) -> Weight:
+        if weight.shape[0] % size:
+            raise FormatError(f"it does not hold whole heads of {size}")
+        return weight.reordered(np.arange(weight.shape[0]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
+
+    return change(r"\.attn_[qk]\.", interleaved)
+
+
+def no_denied_biases(config: Settings) -> Edit:
+    """transformers would leave them out, and qcandle would not."""
+
+    def checked(weights: Weights) -> Weights:
+        for key, name in {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}.items():
+            if name in weights and not config.get(key, bool, True):
+                raise config.refusal(key, "but the checkpoint has such biases")
+        return weights
+
+    return checked

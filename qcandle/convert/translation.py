@@ -1,0 +1,88 @@
+"""What a family says of its checkpoints: GGUF's keys, the tensors' names, and the edits that the tensors need."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qcandle.convert.layout import CONFIG
+from qcandle.convert.weights import DTYPES, Weight, Weights
+from qcandle.errors import FormatError
+
+Edit = Callable[[Weights], Weights]
+
+_WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta|nomic_bert)\.)+")
+_LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d+)\.(.+)")
+_SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
+
+
+@dataclass(frozen=True)
+class Translation:
+    architecture: str
+    keys: dict[str, Any]  # without the architecture's prefix
+    names: Mapping[str, str]  # without wrappers or a layer's prefix; a module's name serves for its weight and bias
+    edits: Sequence[Edit] = ()  # in order, on GGUF's names
+    unused: str = r"rotary_emb\.inv_freq"  # a pattern in the names of tensors that are left out
+    is_tied: bool = False  # where the config does not say
+
+    def extended(
+        self,
+        keys: Mapping[str, Any] | None = None,
+        names: Mapping[str, str] | None = None,
+        edits: Sequence[Edit] = (),
+        **changes: Any,
+    ) -> "Translation":
+        """With more keys, names and edits, and with other fields replaced."""
+        keys = {**self.keys, **(keys or {})}
+        names = {**self.names, **(names or {})}
+        return replace(self, keys=keys, names=names, edits=[*self.edits, *edits], **changes)
+
+    def metadata(self) -> dict[str, Any]:
+        own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
+        return {"general.architecture": self.architecture} | own
+
+    def weights(self, stored: Weights) -> Weights:
+        weights = Weights()
+        for key, weight in stored.items():
+            if re.search(self.unused, key):
+                continue
+            if weight.dtype not in DTYPES:
+                raise FormatError(
+                    f"cannot convert the {weight.dtype} tensor {key!r}: only unquantized checkpoints can be"
+                )
+            name = self._name(_WRAPPERS.sub("", key))
+            if name is None or name in weights:
+                raise FormatError(f"tensor {key!r} has no place in the model that {CONFIG} describes")
+            weights[name] = weight
+        for edit in self.edits:
+            weights = edit(weights)
+        return weights
+
+    def _name(self, key: str) -> str | None:
+        if not (layer := _LAYER.fullmatch(key)):
+            return self._name_in_layer(key)
+        name = self._name_in_layer(layer[2])
+        return f"blk.{layer[1]}.{name}" if name and int(layer[1]) < self.keys["block_count"] else None
+
+    def _name_in_layer(self, key: str) -> str | None:
+        module, _, suffix = key.rpartition(".")
+        if module in self.names and suffix in _SUFFIXES:
+            return f"{self.names[module]}.{_SUFFIXES[suffix]}"
+        return self.names.get(key)
+
+
+def change(pattern: str, function: Callable[[Weight], Weight]) -> Edit:
+    """Of each tensor that has the pattern in its name."""
+
+    def changed(name: str, weight: Weight) -> Weight:
+        try:
+            return function(weight) if re.search(pattern, name) else weight
+        except FormatError as error:
+            raise FormatError(f"tensor {name!r} does not fit {CONFIG}: {error}") from None
+
+    return lambda weights: {name: changed(name, weight) for name, weight in weights.items()}
+
+
+def add(extra: Weights) -> Edit:
+    """For the tensors that GGUF has in place of settings."""
+    return lambda weights: weights | extra
