@@ -1,12 +1,11 @@
 """The two kinds of file that hold a checkpoint's tokenizer: tokenizer.json, and SentencePiece's tokenizer.model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Tokenizer
 
+from qcandle.convert.described import NEVER_MERGED, Described, Token, steps, unsupported
 from qcandle.convert.settings import Settings
 from qcandle.errors import FormatError
 from qcandle.text.sentence_piece import BYTE_TOKENS, SPACE
@@ -18,30 +17,6 @@ _PROBE = "I'm HERE'S camelCase  x=12345678 $5.50!?\n\n/a\t(b)`c`/\n/ e\u0301te\u
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}
-FLAGS = ("lstrip", "rstrip", "single_word")
-NEVER_MERGED = -1e9
-
-
-class Token(NamedTuple):
-    text: str
-    type: TokenType
-    score: float = 0.0
-    flags: tuple[str, ...] = ()
-
-    @classmethod
-    def added(cls, entry: Settings) -> "Token":
-        kind = TokenType.CONTROL if entry.get("special", bool, False) else TokenType.USER_DEFINED
-        return cls(entry.get("content", str), kind, flags=tuple(flag for flag in FLAGS if entry.get(flag, bool, False)))
-
-
-@dataclass
-class Described:
-    """What a file says of a tokenizer."""
-
-    tokens: dict[int, Token]
-    keys: dict[str, Any]  # GGUF's
-    own_keys: dict[str, Any] = field(default_factory=dict)
-    around: dict[str, int] = field(default_factory=dict)  # the "bos" and "eos" that it puts around a text
 
 
 def read_sentence_piece(path: Path, settings: Settings) -> Described:
@@ -54,14 +29,14 @@ def read_sentence_piece(path: Path, settings: Settings) -> Described:
         raise FormatError(f"{path} is damaged: {error}") from None
     trainer = model.trainer_spec
     normalizer = model.normalizer_spec
-    unsupported = {
+    refused = {
         "a model_type other than BPE": trainer.model_type != proto.TrainerSpec.BPE,
         "no byte_fallback": not trainer.byte_fallback,
         "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
         f"the normalizer {normalizer.name!r}": normalizer.precompiled_charsmap,
         "remove_extra_whitespaces": normalizer.remove_extra_whitespaces,
     }
-    for setting, is_there in unsupported.items():
+    for setting, is_there in refused.items():
         if is_there:
             raise FormatError(f"{path.name} has {setting}, which is not supported")
     tokens = {token: Token(piece.piece, TokenType(piece.type), piece.score) for token, piece in enumerate(model.pieces)}
@@ -70,32 +45,19 @@ def read_sentence_piece(path: Path, settings: Settings) -> Described:
     return Described(tokens, keys, {} if is_legacy else {"space_after_special": False, "space_before_space": False})
 
 
-def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """Of a normalizer or a pre-tokenizer, without the sequences that hold them."""
-    if stage and stage["type"] == "Sequence":
-        for step in stage.get("normalizers") or stage.get("pretokenizers") or []:
-            yield from _steps(step)
-    elif stage:
-        yield stage
-
-
-def _unsupported(stage: str, step: dict[str, Any]) -> FormatError:
-    return Settings({stage: step}, "tokenizer.json: ").refusal(stage, "which is not supported")
-
-
 def _read_spaces(described: Described, normalizers: list[dict[str, Any]], splits: list[dict[str, Any]]) -> None:
     """Llama's kind marks spaces in a normalizer, or else in a pre-tokenizer that adds one less often."""
     for step in normalizers:
         if step not in (_PREPEND_SPACE, _REPLACE_SPACES):
-            raise _unsupported("normalizer", step)
+            raise unsupported("normalizer", step)
     if not splits and _REPLACE_SPACES not in normalizers:
         raise FormatError("tokenizer.json has byte_fallback, but no normalizer or pre_tokenizer that marks spaces")
     described.keys |= {"model": "llama", "add_space_prefix": _PREPEND_SPACE in normalizers}
     for step in splits:
         if step["type"] != "Metaspace" or step["replacement"] != SPACE:
-            raise _unsupported("pre_tokenizer", step)
+            raise unsupported("pre_tokenizer", step)
         if step.get("split", True) and any(SPACE in token.text[1:] for token in described.tokens.values()):
-            raise _unsupported("pre_tokenizer", step | {"split": True})
+            raise unsupported("pre_tokenizer", step | {"split": True})
         scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
         if scheme != "never" and _PREPEND_SPACE not in normalizers:
             described.keys["add_space_prefix"] = True
@@ -106,7 +68,7 @@ def _splitting_name(file: Settings, tokenizer: Any) -> str:
     def words(pre_tokenizer: Any) -> list[str]:
         return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
 
-    for step in _steps(file.values.get("pre_tokenizer")):
+    for step in steps(file.values.get("pre_tokenizer")):
         Settings(step, f"{file.place}pre_tokenizer.").only("add_prefix_space", [False])
     whole_words = file.section("model").get("ignore_merges", bool, False)
     theirs = tokenizer.pre_tokenizer and words(tokenizer.pre_tokenizer)
@@ -148,15 +110,15 @@ def read_json(path: Path) -> Described:
     around = _around(file, tokenizer)
     described = Described(tokens, {f"add_{name}_token": name in around for name in ("bos", "eos")}, around=around)
 
-    normalizers = list(_steps(file.values.get("normalizer")))
+    normalizers = list(steps(file.values.get("normalizer")))
     if _NFC in normalizers:
         described.keys["normalizer.nfc"] = True
         normalizers = [step for step in normalizers if step != _NFC]
     if bytes_:
         model.only("ignore_merges", [False])
-        _read_spaces(described, normalizers, list(_steps(file.values.get("pre_tokenizer"))))
+        _read_spaces(described, normalizers, list(steps(file.values.get("pre_tokenizer"))))
     elif normalizers:
-        raise _unsupported("normalizer", normalizers[0])
+        raise unsupported("normalizer", normalizers[0])
     else:
         pre = _splitting_name(file, tokenizer)
         described.keys |= {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from qcandle.convert.described import FLAGS, NEVER_MERGED, Described, Token
 from qcandle.convert.settings import Settings
-from qcandle.convert.tokenizer_files import FLAGS, NEVER_MERGED, Described, Token, read_json, read_sentence_piece
+from qcandle.convert.tokenizer_files import read_json, read_sentence_piece
 from qcandle.errors import FormatError
 from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType
 
