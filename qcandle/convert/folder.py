@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
-from qcandle.convert import layout
+from qcandle.convert import layout, rerankers
 from qcandle.convert.families import translate
+from qcandle.convert.modules import check_inputs, pooled, read_modules
 from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
 from qcandle.convert.weights import Weight, Weights, read_weights
@@ -16,6 +17,7 @@ from qcandle.errors import FormatError, MissingError, QcandleError, access_error
 from qcandle.files.model_file import ModelFile
 from qcandle.quant.formats import named
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
+from qcandle.text.vocabulary import PREFIX
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _FLOAT32 = r"_norm\.weight|ffn_gate_inp|position_embd|token_types|ssm_conv1d"  # as llama.cpp wants them
@@ -52,16 +54,26 @@ def _converted(folder: Path) -> ModelFile:
         raise MissingError(f"{folder} has no {layout.CONFIG}")
     config = Settings.read(folder / layout.CONFIG)
     generation = Settings.read(folder / "generation_config.json")
-    translation = translate(config)
+    modules = read_modules(folder)
+    translation = pooled(translate(config), modules)
+    is_reranker = rerankers.is_reranker(folder.resolve(), config, modules)
+    if is_reranker:
+        translation = rerankers.reranking(translation)
 
     stored = Weights()
     for shard in layout.weight_files(folder):
         stored |= read_weights(folder / shard)
-    needs_head = not config.get("tie_word_embeddings", bool, translation.is_tied)
-    weights = _with_both_ends(translation.weights(stored), needs_head=needs_head)
+    weights = translation.weights(stored)
+    is_tied = config.get("tie_word_embeddings", bool, translation.is_tied)
+    predicts_tokens = translation.is_causal and not modules.pooling and "cls.output.weight" not in weights
+    weights = _with_both_ends(weights, needs_head=predicts_tokens and not is_tied)
 
     metadata = translation.metadata() | _sampling_defaults(generation)
     metadata |= vocabulary_metadata(folder, weights["token_embd.weight"].shape[0], config, generation)
+    if modules.pooling:
+        check_inputs(folder, is_lowercased=metadata.get(PREFIX + "normalizer.lowercase", False))
+    if is_reranker:
+        weights = rerankers.with_answers(weights, metadata[PREFIX + "tokens"], modules)
     return ModelFile(metadata, {name: _tensor(name, weight) for name, weight in weights.items()})
 
 

@@ -1,5 +1,6 @@
 """Which files make up a checkpoint in transformers' layout."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
@@ -10,9 +11,14 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+MODULES = "modules.json"  # this and the next two are sentence-transformers'
+INPUT_SETTINGS = "sentence_bert_config.json"
+PROMPTS = "config_sentence_transformers.json"
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 _DESCRIPTIONS = (
     *(CONFIG, "generation_config.json", "chat_template.jinja"),
     *(*TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(MODULES, INPUT_SETTINGS, PROMPTS),
 )
 
 
@@ -22,7 +28,15 @@ def is_checkpoint(files: Collection[str]) -> bool:
 
 def named_files(files: Collection[str]) -> list[str]:
     """Those that conversion knows by name, with the config first. The index names the rest."""
-    return [*(file for file in _DESCRIPTIONS if file in files), WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX]
+    descriptions = [file for file in _DESCRIPTIONS if file in files]
+    of_modules = sorted(filter(_MODULE_FILE.fullmatch, files)) if MODULES in files else []
+    return [*descriptions, *of_modules, WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX]
+
+
+def source_files(folder: Path) -> list[Path]:
+    """All that a conversion depends on."""
+    listing = [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("[0-9]*/*"))]
+    return [folder / file for file in named_files(listing) + weight_files(folder)]
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -31,10 +45,10 @@ def weight_files(folder: Path) -> list[str]:
         return [WEIGHTS]
     files = Settings.read(folder / WEIGHTS_INDEX).get("weight_map", dict).values()
     for file in files:
-        if not isinstance(file, str) or not _stays_inside(file):
+        if not isinstance(file, str) or not stays_inside(file):
             raise FormatError(f"{WEIGHTS_INDEX} names {file!r}, which is no file of the checkpoint")
     return sorted(set(files))
 
 
-def _stays_inside(file: str) -> bool:
+def stays_inside(file: str) -> bool:
     return not (Path(file).anchor or "\\" in file or "\0" in file or ".." in PurePosixPath(file).parts)

@@ -1,5 +1,6 @@
 """From transformers' RoPE settings to GGUF's keys."""
 
+from collections.abc import Sequence
 from math import log
 from typing import Any
 
@@ -40,7 +41,7 @@ def _yarn(rope: Settings, length: int, original_length: int) -> dict[str, Any]:
     }
 
 
-def translate_rope(config: Settings, size: int) -> tuple[dict[str, Any], Weights]:
+def translate_rope(config: Settings, size: int, *, kinds: Sequence[str] = _KINDS) -> tuple[dict[str, Any], Weights]:
     """The keys, and the tensor that GGUF has in place of Llama 3's settings. `size` is a head's."""
     section = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     rope = config.section(section)
@@ -50,7 +51,7 @@ def translate_rope(config: Settings, size: int) -> tuple[dict[str, Any], Weights
         settings.only("partial_rotary_factor", [1])
     config.only("rope_interleaved", [False])
     kind_key = "rope_type" if rope.values.get("rope_type") else "type"
-    rope.only(kind_key, _KINDS)
+    rope.only(kind_key, kinds)
     kind = rope.get(kind_key, str, "default")
 
     base = rope.number("rope_theta", config.number("rope_theta", 10000.0, above=1), above=1)

@@ -14,6 +14,13 @@ _MAX_NUMBER = 1e30
 _CALLED = {bool: "true or false", str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
+def _parsed(path: Path, if_missing: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else if_missing
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+
+
 @dataclass(frozen=True)
 class Settings:
     """One JSON object. A null counts as a key that is not there."""
@@ -24,13 +31,17 @@ class Settings:
     @classmethod
     def read(cls, path: Path) -> "Settings":
         """Empty if there is no such file."""
-        try:
-            values = json.loads(path.read_bytes()) if path.exists() else {}
-        except (ValueError, RecursionError) as error:
-            raise FormatError(f"{path} is not valid JSON: {error}") from None
+        values = _parsed(path, {})
         if not isinstance(values, dict):
             raise FormatError(f"{path} must hold a JSON object")
         return cls(values, f"{path.name}: ")
+
+    @classmethod
+    def read_list(cls, path: Path) -> list["Settings"]:
+        entries = _parsed(path, [])
+        if not isinstance(entries, list) or not all(isinstance(values, dict) for values in entries):
+            raise FormatError(f"{path} must hold a list of JSON objects")
+        return [cls(values, f"{path.name}: ") for values in entries]
 
     def refusal(self, key: str, reason: str) -> FormatError:
         return FormatError(f"{self.place}{key} is {json.dumps(self.values.get(key))[:120]}, {reason}")

@@ -14,7 +14,7 @@ from qcandle.progress import Progress
 from qcandle.storage import cache_folder
 
 Source = str | os.PathLike[str]
-_CONVERSION_VERSION = 2  # raise it when the same folder must give another file
+_CONVERSION_VERSION = 3  # raise it when the same folder must give another file
 
 
 def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Path, str | None]:
@@ -53,7 +53,7 @@ def resolve(source: Source, progress: Progress, threads: int, *, original: bool 
 def _converted(folder: Path, recipe: str | None, progress: Progress, threads: int) -> Path:
     """Without a recipe, each tensor keeps its type."""
     try:
-        inputs = [folder / file for file in layout.named_files(os.listdir(folder)) + layout.weight_files(folder)]
+        inputs = layout.source_files(folder)
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
     except OSError as error:
         raise access_error("read", folder, error) from None

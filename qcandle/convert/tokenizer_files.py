@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from qcandle.convert.described import NEVER_MERGED, Described, Token, steps, unsupported
+from qcandle.convert.encoder_tokenizers import read_unigram, read_word_piece
 from qcandle.convert.settings import Settings
 from qcandle.errors import FormatError
 from qcandle.text.sentence_piece import BYTE_TOKENS, SPACE
@@ -89,14 +90,17 @@ def _around(file: Settings, tokenizer: Any) -> dict[str, int]:
     return {name: ids[0] for name, ids in sides.items() if ids}
 
 
-def read_json(path: Path) -> Described:
-    file = Settings.read(path)
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library has no class of its own
-        raise FormatError(f"{path} is damaged: {error}") from None
+def _between(tokenizer: Any, around: dict[str, int]) -> dict[str, Any]:
+    """A cross-encoder's two texts are parted by the closing token: once in BERT, and twice in RoBERTa."""
+    encoding = tokenizer.encode("a", "a")
+    added = [token for token, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True) if is_added]
+    if len(around) < 2 or added[1:-1] not in ([around["eos"]], [around["eos"]] * 2):
+        return {}
+    return {"seperator_token_id": around["eos"], "add_sep_token": len(added[1:-1]) == 2}  # as GGUF spells it
+
+
+def _read_byte_pairs(file: Settings, tokenizer: Any) -> Described:
     model = file.section("model")
-    model.only("type", ["BPE"])
     model.only("dropout", [0])
     model.only("continuing_subword_prefix", [""])
     model.only("end_of_word_suffix", [""])
@@ -107,8 +111,7 @@ def read_json(path: Path) -> Described:
         token: Token(piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL, scores.get(piece, NEVER_MERGED))
         for piece, token in model.get("vocab", dict).items()
     }
-    around = _around(file, tokenizer)
-    described = Described(tokens, {f"add_{name}_token": name in around for name in ("bos", "eos")}, around=around)
+    described = Described(tokens, {})
 
     normalizers = list(steps(file.values.get("normalizer")))
     if _NFC in normalizers:
@@ -122,6 +125,26 @@ def read_json(path: Path) -> Described:
     else:
         pre = _splitting_name(file, tokenizer)
         described.keys |= {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
+    return described
+
+
+def read_json(path: Path) -> Described:
+    file = Settings.read(path)
+    try:
+        tokenizer: Any = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library has no class of its own
+        raise FormatError(f"{path} is damaged: {error}") from None
+    file.section("model").only("type", ["BPE", "WordPiece", "Unigram"])
+    match type(tokenizer.model).__name__:  # which older files do not state
+        case "WordPiece":
+            described = read_word_piece(file)
+        case "Unigram":
+            described = read_unigram(file)
+        case _:
+            described = _read_byte_pairs(file, tokenizer)
+    around = described.around = _around(file, tokenizer)
+    described.keys |= {f"add_{name}_token": name in around for name in ("bos", "eos")} | _between(tokenizer, around)
     for entry in file.get("added_tokens", list, []):
-        tokens[tokenizer.token_to_id(entry["content"])] = Token.added(Settings(entry, f"{file.place}added_tokens."))
+        added = Token.added(Settings(entry, f"{file.place}added_tokens."))
+        described.tokens[tokenizer.token_to_id(added.text)] = added
     return described

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
 from qcandle.convert.layout import CONFIG
@@ -16,6 +17,10 @@ _LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d+)\.(.+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
 
 
+class Pooling(Enum):
+    MEAN, CLS, LAST, RANK = range(1, 5)
+
+
 @dataclass(frozen=True)
 class Translation:
     architecture: str
@@ -24,6 +29,7 @@ class Translation:
     edits: Sequence[Edit] = ()  # in order, on GGUF's names
     unused: str = r"rotary_emb\.inv_freq"  # a pattern in the names of tensors that are left out
     is_tied: bool = False  # where the config does not say
+    other_keys: Mapping[str, Any] = field(default_factory=dict)  # by their whole names
 
     def extended(
         self,
@@ -37,9 +43,13 @@ class Translation:
         names = {**self.names, **(names or {})}
         return replace(self, keys=keys, names=names, edits=[*self.edits, *edits], **changes)
 
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.keys.get("attention.causal", True))
+
     def metadata(self) -> dict[str, Any]:
         own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
-        return {"general.architecture": self.architecture} | own
+        return {"general.architecture": self.architecture, **own, **self.other_keys}
 
     def weights(self, stored: Weights) -> Weights:
         weights = Weights()
@@ -81,6 +91,10 @@ def change(pattern: str, function: Callable[[Weight], Weight]) -> Edit:
             raise FormatError(f"tensor {name!r} does not fit {CONFIG}: {error}") from None
 
     return lambda weights: {name: changed(name, weight) for name, weight in weights.items()}
+
+
+def drop(pattern: str) -> Edit:
+    return lambda weights: {name: weight for name, weight in weights.items() if not re.search(pattern, name)}
 
 
 def add(extra: Weights) -> Edit:

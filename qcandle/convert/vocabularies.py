@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from qcandle.convert.described import FLAGS, NEVER_MERGED, Described, Token
+from qcandle.convert.encoder_tokenizers import marking_starts
 from qcandle.convert.settings import Settings
 from qcandle.convert.tokenizer_files import read_json, read_sentence_piece
 from qcandle.errors import FormatError
@@ -51,7 +52,7 @@ def _special_ids(
     keys: dict[str, Any] = {f"{name}_token_id": token for name, token in zip(_END_NAMES, ends, strict=False)}
     if len(ends) > len(_END_NAMES):
         keys["eos_token_ids"] = ends
-    for ours, theirs in {"bos": "bos", "unknown": "unk", "padding": "pad"}.items():
+    for ours, theirs in {"bos": "bos", "unknown": "unk", "padding": "pad", "mask": "mask"}.items():
         if ids := candidates(theirs):
             keys[f"{ours}_token_id"] = ids[0]
     return keys
@@ -84,11 +85,13 @@ def vocabulary_metadata(folder: Path, size: int, config: Settings, generation: S
     texts = [token.text for token in tokens]
 
     keys = described.keys | {"tokens": texts, "token_type": [int(token.type) for token in tokens]}
-    if keys["model"] == "llama":
+    if keys["model"] == "bert":
+        keys["tokens"] = list(map(marking_starts, tokens))
+    if keys["model"] in ("llama", "t5"):
         keys["scores"] = [token.score for token in tokens]
-    for key in ("add_bos_token", "add_eos_token"):
-        if (flag := settings.get(key, bool, None)) is not None:
-            keys[key] = flag
+    for name in ("bos", "eos"):
+        if name not in described.around and (flag := settings.get(f"add_{name}_token", bool, None)) is not None:
+            keys[f"add_{name}_token"] = flag
     keys |= _special_ids(texts, described.around, settings, config, generation)
     own_keys = dict(described.own_keys)
     for name in FLAGS:

@@ -63,7 +63,7 @@ def test_llama_3s_scaling_becomes_factors(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "saying"),
     [
-        ("config.json", b'{"model_type": "bert"}', "'bert' is not supported"),
+        ("config.json", b'{"model_type": "t5"}', "'t5' is not supported"),
         ("config.json", b'{"model_type": "llama"}', "num_attention_heads"),
         ("config.json", b"{", "not valid JSON"),
         ("config.json", None, "no config.json"),

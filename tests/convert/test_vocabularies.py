@@ -82,7 +82,7 @@ def test_where_llamas_kind_adds_a_space(tmp_path, scheme):
         ("pre_tokenizer", pre_tokenizers.Whitespace(), "pre_tokenizer is .*Whitespace"),
         ("model", models.BPE({"a": 0}, [], dropout=0.1), "dropout"),
         ("model", models.BPE({"a": 0}, [], end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        ("model", models.Unigram([("a", 0.0)]), "Unigram"),
+        ("model", models.WordLevel({"a": 0}, "a"), "WordLevel"),
         ("post_processor", processors.TemplateProcessing("a a $A", special_tokens=[("a", 97)]), "post_processor"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from qcandle.convert.families import gpt2, llama, qwen
+from qcandle.convert.families import bert, gpt2, llama, qwen
 from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Translation
 from qcandle.errors import FormatError
@@ -13,6 +13,10 @@ FAMILIES: dict[str, Callable[[Settings], Translation]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "gpt2": gpt2.gpt2,
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+    "nomic_bert": bert.nomic_bert,
 }
 
 
@@ -24,7 +28,7 @@ def translate(config: Settings) -> Translation:
     if config.values.get("quantization_config"):
         raise config.refusal("quantization_config", "but only unquantized checkpoints can be converted")
     translation = FAMILIES[model_type](config)
-    if translation.keys.get("attention.causal", True):
+    if translation.is_causal:
         config.only("is_causal", [True])
         config.only("use_bidirectional_attention", [False])
     return translation

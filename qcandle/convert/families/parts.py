@@ -33,6 +33,10 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 
 
+def is_classifier(config: Settings) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures", list, []))
+
+
 def head_size(config: Settings) -> int:
     size: int = config.count("head_dim", 0) or config.count("hidden_size") // config.count("num_attention_heads")
     if size % 2 or not 0 < size <= MAX_HEAD_SIZE:

@@ -1,0 +1,52 @@
+"""Qwen3's rerankers: decoders that are asked whether a document fits a query, and scored by their yes and no."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from qcandle.convert import layout
+from qcandle.convert.modules import Modules
+from qcandle.convert.settings import Settings
+from qcandle.convert.translation import Pooling, Translation
+from qcandle.convert.weights import Weight, Weights
+from qcandle.errors import FormatError
+
+_NAME = "qwen3-reranker"
+_HEAD = "cls.output.weight"
+_PROMPT = (  # the one that they were trained on
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
+
+def is_reranker(folder: Path, config: Settings, modules: Modules) -> bool:
+    """Their config is a chat model's, so only a name tells: the folder's, the hub's, or the title of the README."""
+    repository = folder.parent.parent if folder.parent.name == "snapshots" else folder
+    readme = folder / "README.md"
+    titles = re.findall(r"^# (\S+)", readme.read_text("utf-8", "replace"), re.MULTILINE) if readme.is_file() else []
+    names = [repository.name, config.get("_name_or_path", str, ""), *titles[:1]]
+    is_named = config.values["model_type"] == "qwen3" and any(_NAME in name.lower() for name in names)
+    if modules.answers and not is_named:
+        raise FormatError(f"{layout.MODULES} has a LogitScore module, whose prompt is known only for Qwen3-Reranker")
+    return is_named and not modules.pooling
+
+
+def reranking(translation: Translation) -> Translation:
+    keys = {"pooling_type": Pooling.RANK.value, "classifier.output_labels": ["yes", "no"]}
+    return translation.extended(keys, {"score": "cls.output"}, other_keys={"tokenizer.chat_template.rerank": _PROMPT})
+
+
+def with_answers(weights: Weights, tokens: Sequence[str], modules: Modules) -> Weights:
+    """The head's two rows. A classifier made from a reranker has their difference, which scores the same beside 0."""
+    if difference := weights.get(_HEAD):
+        row = difference.reshaped(1, weights["token_embd.weight"].shape[1]).load()
+        return weights | {_HEAD: Weight.of(np.concatenate([row, np.zeros_like(row)]))}
+    if not modules.answers and not {"yes", "no"} <= set(tokens):
+        raise FormatError("the reranker's vocabulary has no tokens for yes and no")
+    head = weights.get("output.weight", weights["token_embd.weight"])
+    return weights | {_HEAD: head.taken(modules.answers or [tokens.index("yes"), tokens.index("no")])}
