@@ -1,0 +1,60 @@
+"""The networks that give embeddings or scores, and no logits.
+
+A head is applied to every token, and the caller then pools. For a mean that is the same, since those heads are linear.
+"""
+
+import numpy as np
+
+from qcandle.graph.operations import Embed, SoftCap
+from qcandle.graph.values import Value
+from qcandle.models.decoder import Decoder
+from qcandle.models.weights import Weights
+
+
+class Bert(Decoder):
+    """The original transformer's block, which normalizes each sum."""
+
+    def _embeddings(self, weights: Weights) -> Value:
+        x = super()._embeddings(weights)
+        if "token_types.weight" in weights:
+            count = weights.shape("token_types.weight")[0]
+            types = weights.parameter("token_types.weight", count, x.width)
+            if count == 1:  # it serves both texts of a pair
+                types = types.part(np.array([0, 0]))
+            x = x + Embed(types, "types")
+        return weights.norm("token_embd_norm", x)
+
+    def _block(self, x: Value, weights: Weights, index: int) -> Value:
+        x = weights.norm("attn_output_norm", x + self._mix(x, weights, index))
+        return weights.norm("layer_output_norm", x + self._feed_forward(x, weights, index))
+
+    def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
+        if "cls.output.weight" not in weights:
+            return {"embeddings": [x]}
+        hidden = SoftCap(_projected("cls", x, weights), 1.0) if "cls.weight" in weights else x  # the plain tanh
+        return {"embeddings": [x], "scores": [_projected("cls.output", hidden, weights)]}
+
+
+class Embedder(Decoder):
+    """A decoder's blocks, and then the Dense layers of sentence-transformers, if the file has them."""
+
+    def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
+        x = weights.norm("output_norm", x)
+        for name in ("dense_2", "dense_3"):
+            if f"{name}.weight" in weights:
+                x = _projected(name, x, weights)
+        weights.optional("output.weight", *self._table.shape)  # of the language model that it was made from
+        return {"embeddings": [x]}
+
+
+class Reranker(Embedder):
+    """A decoder whose head is cut down to the logits of "yes" and "no"."""
+
+    def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
+        results = super()._results(layer_inputs, x, weights)
+        return results | {"scores": [_projected("cls.output", results["embeddings"][0], weights)]}
+
+
+def _projected(name: str, x: Value, weights: Weights) -> Value:
+    """To as many columns as the tensor has rows."""
+    return weights.linear(name, x, weights.shape(f"{name}.weight")[0])
