@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from qcandle.graph.rope import Rope
 from qcandle.graph.values import Extent, Parameter, Value
 
-Function: TypeAlias = Literal["silu", "gelu", "exact_gelu", "squared_relu", "sigmoid"]
+Function: TypeAlias = Literal[
+    "silu", "gelu", "exact_gelu", "squared_relu", "sigmoid", "clipped_gelu", "clipped_plus_one"
+]
 Gating: TypeAlias = Literal["softmax", "sigmoid"]
 
 
@@ -37,6 +39,22 @@ class DeltaShape(NamedTuple):
     key_heads: int
     value_heads: int
     size: int
+    neighbours_share: bool = False  # value heads have the key heads 0, 0, 1, 1, and not 0, 1, 0, 1
+
+
+class ScanShape(NamedTuple):
+    key_heads: int  # neighbouring value heads share one
+    key_size: int
+    value_heads: int
+    value_size: int
+
+
+class Groups(NamedTuple):
+    """Experts come in equal groups, and only those of the `used` best groups can be chosen."""
+
+    number: int
+    used: int
+    judged_by: int = 2  # a group is as good as the sum of so many of its best scores
 
 
 class Sharpening(NamedTuple):
@@ -94,6 +112,18 @@ class Linear(Value):
         return self.x.extent._replace(width=self.weight.shape[0])
 
 
+class HeadLinear(Value):
+    """Each head goes through a matrix of its own. `weight` is (heads, rows, columns)."""
+
+    x: Value
+    weight: Parameter
+
+    def _extent(self) -> Extent:
+        heads, rows, columns = self.weight.shape
+        assert self.x.width == heads * columns
+        return self.x.extent._replace(width=heads * rows)
+
+
 class Norm(Value):
     """x / sqrt(mean(x * x) + epsilon) * weight + bias. If `centered`, x first loses its mean."""
 
@@ -105,11 +135,12 @@ class Norm(Value):
 
 
 class HeadNorm(Value):
-    """RMS normalization of each head apart. A head is as long as `weight`."""
+    """RMS normalization of each head apart. `weight` is as long as one head, or as all of them."""
 
     x: Value
-    weight: Parameter
+    weight: Parameter | None
     epsilon: float
+    size: int
 
 
 class Apply(Value):
@@ -147,6 +178,18 @@ class Columns(Value):
     def _extent(self) -> Extent:
         assert 0 <= self.start < self.stop <= self.x.width
         return self.x.extent._replace(width=self.stop - self.start)
+
+
+class Join(Value):
+    """Each head of x, followed by that head of y."""
+
+    x: Value
+    y: Value
+    heads: int = 1
+
+    def _extent(self) -> Extent:
+        assert self.x.width % self.heads == self.y.width % self.heads == 0
+        return self.x.extent._replace(width=self.x.width + self.y.width)
 
 
 class Rotate(Value):
@@ -216,6 +259,7 @@ class Convolve(Value):
     x: Value
     taps: Parameter
     slot: StateSlot  # (length - 1, columns)
+    bias: Parameter | None = None
     needs_all_rows = True
 
 
@@ -242,8 +286,30 @@ class DeltaRule(Value):
         return self.values.extent._replace(width=self.shape.value_heads * self.shape.size)
 
 
+class Scan(Value):
+    """Mamba-2's state space: each value head has a matrix that maps keys to values, fades, and is added to.
+
+    With step = softplus(rate + rate_bias), the matrix fades by exp(log_decay * step), and gains step * key * value.
+    The result is what it gives for the query, plus skip * value. Queries, keys and values are the paper's C, B and x.
+    """
+
+    queries: Value
+    keys: Value
+    values: Value
+    rates: Value  # a column for each value head, as in the next three
+    rate_bias: Parameter
+    log_decay: Parameter
+    skip: Parameter
+    shape: ScanShape
+    slot: StateSlot  # (value heads, key size, value size)
+    needs_all_rows = True
+
+    def _extent(self) -> Extent:
+        return self.values.extent._replace(width=self.shape.value_heads * self.shape.value_size)
+
+
 class Route(Value):
-    """Each token's `used` best experts, and their weights. Only the next three operations can read it.
+    """Each token's `used` best experts, and their weights. Only the operations below can read it.
 
     An expert's score is the softmax or the sigmoid of the logits, and `bias` counts only for choosing. A weight is the
     score times `scale`, and if `normalize`, over the sum of the chosen scores.
@@ -255,6 +321,7 @@ class Route(Value):
     gating: Gating = "softmax"
     normalize: bool = True
     bias: Parameter | None = None
+    groups: Groups | None = None
 
 
 class Spread(Value):
@@ -267,13 +334,23 @@ class Spread(Value):
         return self.x.extent._replace(rows_per_token=self.routes.used)
 
 
+class Shares(Value):
+    """The weight of each spread row, as one column."""
+
+    routes: Route
+
+    def _extent(self) -> Extent:
+        return self.routes.extent._replace(width=1, rows_per_token=self.routes.used)
+
+
 class ExpertLinear(Value):
-    """`Linear`, by each spread row's own expert. `weight` is (experts, rows, columns), and `gain` (experts,)."""
+    """`Linear`, by each spread row's own expert. Each parameter has one more axis in front, for the experts."""
 
     x: Value
     routes: Route
     weight: Parameter
     gain: Parameter | None = None
+    bias: Parameter | None = None
 
     def _extent(self) -> Extent:
         assert (self.routes.width, self.x.width) == (self.weight.shape[0], self.weight.shape[2])
@@ -281,10 +358,11 @@ class ExpertLinear(Value):
 
 
 class Combine(Value):
-    """For each token, the weighted sum of its spread rows."""
+    """For each token, the sum of its spread rows: times their weights, if `weighted`."""
 
     x: Value
     routes: Route
+    weighted: bool = True
 
     def _extent(self) -> Extent:
         return self.x.extent._replace(rows_per_token=1)

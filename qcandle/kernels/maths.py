@@ -121,7 +121,19 @@ def squared_relu(x: Vec) -> Vec:
     return where(x < 0.0, 0.0, x * x)
 
 
-FUNCTIONS = {function.__name__: function for function in (silu, gelu, exact_gelu, squared_relu, sigmoid)}
+def clipped_gelu(x: Vec) -> Vec:
+    x = minimum(7.0, x)
+    return x / (1.0 + exp(x * -1.702))
+
+
+def clipped_plus_one(x: Vec) -> Vec:
+    return clip(x, -7.0, 7.0) + 1.0
+
+
+FUNCTIONS = {
+    function.__name__: function
+    for function in (silu, gelu, exact_gelu, squared_relu, sigmoid, clipped_gelu, clipped_plus_one)
+}
 
 
 def soft_cap(x: Vec, cap: Vec) -> Vec:

@@ -81,7 +81,7 @@ def short_convolution(x: Value, weights: Weights, config: Config) -> Value:
 
 def gated_delta_net(x: Value, weights: Weights, config: Config) -> Value:
     assert config.delta
-    key_heads, heads, size = config.delta
+    key_heads, heads, size, _ = config.delta
     key_rows = key_heads * size
     value_rows = heads * size
     qkv, gate = _two_products(x, weights, "attn_qkv_gate", attn_qkv=2 * key_rows + value_rows, attn_gate=value_rows)

@@ -79,7 +79,8 @@ class Weights:
 
     def expert_linear(self, name: str, x: Value, routes: Route, rows: int) -> Value:
         weight = self.parameter(f"{name}.weight", routes.width, rows, x.width)
-        return ExpertLinear(x, routes, weight, self._gain(name, routes.width))
+        bias = self.optional(f"{name}.bias", routes.width, rows)
+        return ExpertLinear(x, routes, weight, self._gain(name, routes.width), bias)
 
     def norm(self, name: str, x: Value) -> Value:
         weight = self.parameter(f"{name}.weight", x.width)
@@ -87,4 +88,4 @@ class Weights:
         return Norm(x, weight, bias, self._config.norm_epsilon, centered=self._config.layer_norm)
 
     def head_norm(self, name: str, x: Value, size: int) -> Value:
-        return HeadNorm(x, self.parameter(f"{name}.weight", size), self._config.norm_epsilon)
+        return HeadNorm(x, self.parameter(f"{name}.weight", size), self._config.norm_epsilon, size)

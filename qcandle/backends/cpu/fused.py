@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from qcandle.graph.operations import (
-    Combine,
     DeltaRule,
     Function,
     HeadNorm,
     Heads,
     MemorySlot,
     Route,
+    Scan,
     Sharpening,
     StateSlot,
 )
@@ -24,10 +24,11 @@ class Projection(NamedTuple):
     bias: Parameter | None
     gain: Parameter | None
     update: Parameter | None = None
+    heads: int = 1  # that each have a matrix of their own
 
     @property
     def rows(self) -> int:
-        return self.weight.shape[-2]
+        return self.heads * self.weight.shape[-2]
 
 
 class Product(Value):
@@ -49,7 +50,7 @@ class Product(Value):
 
 
 class Activated(Value):
-    """function(first(x)) * second(x)"""
+    """function(first(x)) * second_function(second(x))"""
 
     x: Value
     routes: Route | None
@@ -58,6 +59,7 @@ class Activated(Value):
     first_reduced: Value | None
     second: Projection | None = None
     second_reduced: Value | None = None
+    second_function: Function | None = None
 
     def _extent(self) -> Extent:
         return self.x.extent._replace(width=self.first.rows)
@@ -84,8 +86,8 @@ class GatedHeadNorm(HeadNorm):
 class Preparation(NamedTuple):
     """What is done to each head of the queries or the keys, in this order."""
 
-    norm: Parameter | None = None
-    epsilon: float = 0.0
+    epsilon: float | None = None  # of a norm, if there is one
+    weight: Parameter | None = None
     rope: Rope | None = None
 
 
@@ -133,6 +135,7 @@ class Convolution(Value):
     x: Value
     taps: Parameter
     slot: StateSlot
+    bias: Parameter | None
     before: Value | None = None
     function: Function | None = None
     after: Value | None = None
@@ -145,7 +148,20 @@ class Delta(DeltaRule):
     starts: tuple[int, ...]
 
 
-class AddedCombine(Combine):
+class GatedScan(Scan):
+    """Scan * silu(gate), with `starts` as in `Delta`."""
+
+    starts: tuple[int, ...]
+    gate: Value | None = None
+
+
+class AddedCombine(Value):
     """Combine(x) + addend"""
 
+    x: Value
+    routes: Route
+    weighted: bool
     addend: Value
+
+    def _extent(self) -> Extent:
+        return self.addend.extent

@@ -4,6 +4,7 @@ It changes no bit of any result, except that a low-rank update is summed onto it
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from qcandle.backends.cpu.fused import (
     Activated,
@@ -13,6 +14,7 @@ from qcandle.backends.cpu.fused import (
     Convolution,
     Delta,
     GatedHeadNorm,
+    GatedScan,
     Preparation,
     Product,
     Projection,
@@ -26,11 +28,14 @@ from qcandle.graph.operations import (
     Convolve,
     DeltaRule,
     ExpertLinear,
+    Function,
+    HeadLinear,
     HeadNorm,
     Linear,
     Norm,
     Remember,
     Rotate,
+    Scan,
     SoftCap,
 )
 from qcandle.graph.values import Add, Multiply, Value, ordered, readers_of
@@ -60,8 +65,10 @@ class _Rules:
         match value:
             case Linear(x, weight, bias, gain):
                 return Product(x, Projection(weight, bias, gain))
-            case ExpertLinear(x, routes, weight, gain):
-                return Product(x, Projection(weight, None, gain), routes)
+            case HeadLinear(x, weight):
+                return Product(x, Projection(weight, None, None, heads=weight.shape[0]))
+            case ExpertLinear(x, routes, weight, gain, bias):
+                return Product(x, Projection(weight, bias, gain), routes)
             case Add(x, y):
                 return self._updated(x, y) or self._added(y, x) or self._added(x, y) or value
             case Multiply(x, y):
@@ -77,12 +84,14 @@ class _Rules:
                 return Store(keys, values, slot, preparation)
             case Attend():
                 return self._attention(value)
-            case Convolve(Multiply(x, before) as product, taps, slot) if product in self.foldable:
-                return Convolution(x, taps, slot, before)
-            case Convolve(x, taps, slot):
-                return Convolution(x, taps, slot)
+            case Convolve(Multiply(x, before) as product, taps, slot, bias) if product in self.foldable:
+                return Convolution(x, taps, slot, bias, before)
+            case Convolve(x, taps, slot, bias):
+                return Convolution(x, taps, slot, bias)
             case DeltaRule():
-                return self._delta(value)
+                return Delta(**_with_starts(value))
+            case Scan():
+                return GatedScan(**_with_starts(value))
         return value
 
     def _is_open(self, product: Product) -> bool:
@@ -92,7 +101,7 @@ class _Rules:
     def _updated(self, base: Value, update: Value) -> Value | None:
         """x @ w.T + x @ a.T @ b.T"""
         match base, update:
-            case Product(x, projection, None, None), Product(Product() as reduced, Projection(b, None, None, None)):
+            case Product(x, projection, None, None), Product(Product() as reduced, Projection(b, None, None, None, 1)):
                 if reduced.x is x and self._is_open(base) and self._is_open(update):
                     return Product(x, projection._replace(update=b), reduced=reduced)
         return None
@@ -105,8 +114,8 @@ class _Rules:
                 return value.changed(addend=addend)
             case Norm(x, weight, bias, epsilon, centered):
                 return AddedNorm(x, weight, bias, epsilon, centered, addend)
-            case Combine(x, routes) if not isinstance(value, AddedCombine):
-                return AddedCombine(x, routes, addend)
+            case Combine(x, routes, weighted):
+                return AddedCombine(x, routes, weighted, addend)
         return None
 
     def _multiplied(self, value: Value, factor: Value, feeds_products: bool) -> Value | None:
@@ -117,14 +126,22 @@ class _Rules:
         if factor not in self.foldable:
             return None
         match value, factor:
-            case Apply(Product(x, first, routes, reduced) as gate, function), Product() as up:
-                is_pair = up.x is x and up.routes is routes
-                if feeds_products and is_pair and self._is_open(gate) and self._is_open(up):
-                    return Activated(x, routes, function, first, reduced, up.projection, up.reduced)
+            case Apply(Product() as gate, function), Product() as up if feeds_products:
+                return self._gated(gate, function, up, None)
+            case Apply(Product() as gate, function), Apply(Product() as up, up_function) if feeds_products:
+                return self._gated(gate, function, up, up_function)
+            case GatedScan(gate=None), Apply(x, "silu"):
+                return value.changed(gate=x)
             case Attention(gate=None), Apply(x, "sigmoid"):
                 return value.changed(gate=x)
-            case HeadNorm(x, weight, epsilon), Apply(by, function) if not isinstance(value, GatedHeadNorm):
-                return GatedHeadNorm(x, weight, epsilon, by, function)
+            case HeadNorm(x, weight, epsilon, size), Apply(by, function) if not isinstance(value, GatedHeadNorm):
+                return GatedHeadNorm(x, weight, epsilon, size, by, function)
+        return None
+
+    def _gated(self, gate: Product, function: Function, up: Product, up_function: Function | None) -> Value | None:
+        if up.x is gate.x and up.routes is gate.routes and self._is_open(gate) and self._is_open(up):
+            first = function, gate.projection, gate.reduced
+            return Activated(gate.x, gate.routes, *first, up.projection, up.reduced, up_function)
         return None
 
     def _unprepared(self, x: Value, size: int) -> tuple[Value, Preparation]:
@@ -133,8 +150,8 @@ class _Rules:
         if isinstance(x, Rotate) and x.head_size == size and x in self.foldable:
             preparation = preparation._replace(rope=x.rope)
             x = x.x
-        if type(x) is HeadNorm and x.weight.shape == (size,) and x in self.foldable:
-            preparation = preparation._replace(norm=x.weight, epsilon=x.epsilon)
+        if type(x) is HeadNorm and x.size == size and x in self.foldable:
+            preparation = preparation._replace(epsilon=x.epsilon, weight=x.weight)
             x = x.x
         return x, preparation
 
@@ -148,13 +165,14 @@ class _Rules:
             settings |= store.fields() | {"memory": None}
         return Attention(**settings)
 
-    def _delta(self, rule: DeltaRule) -> Value:
-        """Columns cost nothing to read where they are, however many readers they have."""
-        settings = rule.fields()
-        starts = []
-        for name in ("queries", "keys", "values"):
-            part = settings[name]
-            if isinstance(part, Columns):
-                settings[name] = part.x
-            starts.append(part.start if isinstance(part, Columns) else 0)
-        return Delta(**settings, starts=tuple(starts))
+
+def _with_starts(recurrence: DeltaRule | Scan) -> dict[str, Any]:
+    """Its fields. Columns cost nothing to read where they are, however many readers they have."""
+    settings = recurrence.fields()
+    starts = []
+    for name in ("queries", "keys", "values"):
+        part = settings[name]
+        if isinstance(part, Columns):
+            settings[name] = part.x
+        starts.append(part.start if isinstance(part, Columns) else 0)
+    return settings | {"starts": tuple(starts)}

@@ -36,6 +36,7 @@ class Placed:
         projections = [value.projection for value in order if isinstance(value, Product)]
         projections += [p for value in order if isinstance(value, Activated) for p in (value.first, value.second) if p]
         multiplied = {projection.weight for projection in projections}
+        biases = {projection.bias for projection in projections}
         updates = {projection.update for projection in projections}
         tables = {value.table for value in order if isinstance(value, Embed)}
         taps = {value.taps for value in order if isinstance(value, Convolution)}
@@ -53,6 +54,8 @@ class Placed:
                 self.taps[parameter] = np.ascontiguousarray(_floats(tensor).T)
             if len(parameter.shape) == 1:
                 self.vectors[parameter] = _padded(tensor, axis=0)
+            elif parameter in biases:  # one expert's after another's
+                self.vectors[parameter] = _padded(tensor.dequantize(threads=1), axis=1).ravel()
 
     def _for_products(self, tensor: QTensor) -> Matrix:
         *experts, rows, columns = tensor.shape

@@ -4,11 +4,44 @@ import numpy as np
 
 from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
 from qcandle.backends.numba.layers import sigmoid, softmax
+from qcandle.graph.operations import Groups
+
+
+@njit
+def best(merits: Floats, count: int) -> Integers:
+    """Where the largest are. Of equals, the first wins."""
+    left = merits.copy()
+    places = np.empty(count, np.int64)
+    for rank in range(count):
+        places[rank] = left.argmax()
+        left[places[rank]] = -np.inf
+    return places
+
+
+@njit
+def within_best_groups(merits: Floats, groups: Groups) -> Floats:
+    """Rule out the experts of all other groups. In training, each group was on a machine of its own."""
+    size = len(merits) // groups.number
+    strengths = np.zeros(groups.number)
+    for group in range(groups.number):
+        for member in best(merits[group * size : (group + 1) * size], groups.judged_by):
+            strengths[group] += merits[group * size + member]
+    allowed = np.full(len(merits), -np.inf)
+    for group in best(strengths, groups.used):
+        for expert in range(group * size, (group + 1) * size):
+            allowed[expert] = merits[expert]
+    return allowed
 
 
 @njit
 def route(
-    logits: Floats, used: int, scale: float, by_sigmoid: bool, normalize: bool, bias: Floats
+    logits: Floats,
+    used: int,
+    scale: float,
+    by_sigmoid: bool,
+    normalize: bool,
+    bias: Floats,
+    groups: Groups,
 ) -> tuple[Integers, Floats]:
     """Each token's best experts, and how much each one's answer counts. Both are (tokens, used).
 
@@ -18,12 +51,11 @@ def route(
     shares = np.empty((len(logits), used))
     for token in range(len(logits)):
         scores = sigmoid(logits[token]) if by_sigmoid else softmax(logits[token])
-        left = scores + bias
-        if np.isnan(left).any():  # a damaged weight must show in the result
+        merits = scores + bias
+        if np.isnan(merits).any():  # a damaged weight must show in the result
             scores[:] = np.nan
-        for rank in range(used):
-            experts[token, rank] = left.argmax()
-            left[experts[token, rank]] = -np.inf
+        for rank, expert in enumerate(best(within_best_groups(merits, groups), used)):
+            experts[token, rank] = expert
         chosen = scores[experts[token]]
         total = chosen.sum() + 1e-20 if normalize else 1.0
         for rank in range(used):

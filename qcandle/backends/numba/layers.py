@@ -79,6 +79,19 @@ def squared_relu(x: Floats) -> Floats:
 
 
 @njit
+def clipped_gelu(x: Floats) -> Floats:
+    """gpt-oss's gate: a cheaper approximation of GELU, kept from growing large."""
+    x = np.minimum(x, 7.0)
+    return x * sigmoid(1.702 * x)
+
+
+@njit
+def clipped_plus_one(x: Floats) -> Floats:
+    """What that gate is multiplied by. Zero leaves it as it is."""
+    return np.minimum(np.maximum(x, -7.0), 7.0) + 1
+
+
+@njit
 def soft_cap(x: Floats, cap: float) -> Floats:
     """Nearly x while that is small, and never beyond `cap`."""
     return cap * np.tanh(x / cap)

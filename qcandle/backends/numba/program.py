@@ -25,13 +25,18 @@ from qcandle.graph.operations import (
     DeltaRule,
     Embed,
     ExpertLinear,
+    Groups,
+    HeadLinear,
     HeadNorm,
+    Join,
     Linear,
     Norm,
     Remember,
     Rotate,
     Route,
     ScaleRows,
+    Scan,
+    Shares,
     SoftCap,
     Spread,
 )
@@ -49,13 +54,14 @@ class NumbaProgram:
     ) -> None:
         order = ordered(flattened(results))
         self._settings = settings
-        self._state_slots = [value.slot for value in order if isinstance(value, Convolve | DeltaRule)]
+        self._state_slots = [value.slot for value in order if isinstance(value, Convolve | DeltaRule | Scan)]
         self._recipes = {name: _Recipe(only_wanted_rows(values)) for name, values in results.items()}
 
-        taps = {value.taps for value in order if isinstance(value, Convolve)}
+        small = {value.taps for value in order if isinstance(value, Convolve)}
+        small |= {value.bias for value in order if isinstance(value, ExpertLinear) and value.bias}
         self._weights: dict[Parameter, Any] = {}  # matrices stay quantized, and the rest become float64
         for parameter, tensor in each_parameter((p for value in order for p in value.parameters()), tensors, settings):
-            if len(parameter.shape) == 1 or parameter in taps:
+            if len(parameter.shape) == 1 or parameter in small:
                 self._weights[parameter] = np.array(tensor, np.float64)
             else:
                 self._weights[parameter] = tensor if settings.mmap else copy.deepcopy(tensor)
@@ -85,6 +91,12 @@ class _Recipe:
 def _heads(x: Floats, size: int) -> Floats:
     """(tokens, heads * size) as (tokens, heads, size)"""
     return x.reshape(len(x), x.shape[1] // size, size)
+
+
+def _shared(x: Floats, readers: int, by_neighbours: bool) -> Floats:
+    """A few heads of keys or queries, copied for each of the value heads that read them."""
+    reader = np.arange(readers)
+    return x.take(reader * x.shape[1] // readers if by_neighbours else reader % x.shape[1], axis=1)
 
 
 class _Pass:
@@ -143,28 +155,48 @@ class _Pass:
                 firsts, ends = attention.within_reach(len(q), reach)
                 drains = np.full(heads.query, -np.inf)
                 return attention.attend(q, k, v, np.full(len(q), scale), firsts, ends, 0.0, drains).reshape(len(q), -1)
-            case HeadNorm(x, weight, epsilon):
-                each_head = at[x].reshape(-1, weight.shape[0])
-                return layers.norm(each_head, weights[weight], epsilon, False).reshape(at[x].shape)
+            case HeadNorm(x, weight, epsilon, size):
+                y = layers.norm(at[x].reshape(-1, size), np.ones(size), epsilon, False).reshape(at[x].shape)
+                return y * np.resize(weights[weight], x.width) if weight else y
+            case HeadLinear(x, weight):  # as if each head were routed to an expert of its own
+                count, _, size = weight.shape
+                own = np.tile(np.arange(count), len(at[x]))
+                return experts.expert_linear(at[x].reshape(-1, size), own, weights[weight]).reshape(-1, value.width)
+            case Join(x, y, count):
+                parts = [_heads(at[part], part.width // count) for part in (x, y)]
+                return np.concatenate(parts, axis=2).reshape(-1, value.width)
 
-            case Route(logits, used, scale, gating, normalize, bias):
+            case Route(logits, used, scale, gating, normalize, bias, groups):
                 sway = weights[bias] if bias else np.zeros(logits.width)
-                return experts.route(at[logits], used, scale, gating == "sigmoid", normalize, sway)
+                grouping = groups or Groups(1, 1, 1)
+                return experts.route(at[logits], used, scale, gating == "sigmoid", normalize, sway, grouping)
             case Spread(x, routes):
                 return np.repeat(at[x], routes.used, axis=0)
-            case ExpertLinear(x, routes, weight, gain):
+            case Shares(routes):
+                return at[routes][1].reshape(-1, 1)
+            case ExpertLinear(x, routes, weight, gain, bias):
                 chosen = at[routes][0].ravel()
                 y = experts.expert_linear(at[x], chosen, weights[weight])
-                return y * weights[gain][chosen, None] if gain else y
-            case Combine(x, routes):
-                return experts.combine(at[x], at[routes][1])
+                y = y * weights[gain][chosen, None] if gain else y
+                return y + weights[bias][chosen] if bias else y
+            case Combine(x, routes, weighted):
+                shares = at[routes][1]
+                return experts.combine(at[x], shares if weighted else np.ones_like(shares))
 
-            case Convolve(x, taps, slot):
-                return recurrent.convolve(at[x], weights[taps], text.cache.state_of(slot))
+            case Convolve(x, taps, slot, bias):
+                y = recurrent.convolve(at[x], weights[taps], text.cache.state_of(slot))
+                return y + weights[bias] if bias else y
+            case Scan(queries, keys, values, rates, rate_bias, log_decay, skip, sizes, slot):
+                q, k = (_shared(_heads(at[part], sizes.key_size), sizes.value_heads, True) for part in (queries, keys))
+                v = _heads(at[values], sizes.value_size)
+                times = recurrent.elapsed(at[rates], weights[rate_bias])
+                recalled = recurrent.scan(q, k, v, times, np.exp(weights[log_decay] * times), text.cache.state_of(slot))
+                return (recalled + v * weights[skip][:, None]).reshape(at[values].shape)
             case DeltaRule(queries, keys, values, betas, rates, rate_bias, log_decay, shape, epsilon, slot):
                 q, k, v = (_heads(at[part], shape.size) for part in (queries, keys, values))
+                q, k = (_shared(part, shape.value_heads, shape.neighbours_share) for part in (q, k))
                 strengths = layers.sigmoid(at[betas])
-                decays = recurrent.decays(at[rates], weights[rate_bias], weights[log_decay])
+                decays = np.exp(weights[log_decay] * recurrent.elapsed(at[rates], weights[rate_bias]))
                 recalled = recurrent.delta_rule(q, k, v, strengths, decays, epsilon, text.cache.state_of(slot))
                 return recalled.reshape(at[values].shape)
 

@@ -18,6 +18,7 @@ _RECORDERS: dict[type[values.Value], Callable[..., Any]] = {
     operations.SoftCap: rows.elementwise,
     operations.ScaleRows: rows.scale_rows,
     operations.Columns: rows.columns,
+    operations.Join: rows.join,
     wanted.Wanted: rows.wanted,
     forms.Prepared: rows.prepared,
     forms.Unpacked: rows.unpacked,
@@ -33,8 +34,10 @@ _RECORDERS: dict[type[values.Value], Callable[..., Any]] = {
     operations.AttendBothWays: both_ways.attend,
     fused.Convolution: recurrent.convolve,
     fused.Delta: recurrent.delta_rule,
+    fused.GatedScan: recurrent.scan,
     operations.Route: experts.route,
     operations.Spread: experts.spread,
+    operations.Shares: experts.shares,
     operations.Combine: experts.combine,
     fused.AddedCombine: experts.combine,
 }

@@ -10,17 +10,18 @@ from qcandle.backends.cpu.layers.rows import gather
 from qcandle.backends.cpu.products.activations import token_units, unit_tokens, without_padding
 from qcandle.backends.cpu.products.matmul import LONGEST_RUN, RUN, Runs, RunTable
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.operations import Combine, Gating, Route, Spread
+from qcandle.graph.operations import Combine, Gating, Groups, Route, Shares, Spread
 from qcandle.integers import round_up
 from qcandle.kernels.arguments import Array, Indices, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import exp, fma, maximum, minimum, sigmoid, total
 from qcandle.kernels.memory import View, local, span, zeros
-from qcandle.kernels.vector import Vec, constant
+from qcandle.kernels.vector import Vec, constant, where
 from qcandle.quant.format import GROUP
 
 _LEAST_SUM = 1e-20  # of the chosen scores, which sigmoids can all leave at zero
+_RULED_OUT = -1  # in place of 1, for an expert that is taken
 _CHOICE = np.dtype([("expert", "i8"), ("row", "i8"), ("weight", "f4")], align=True)  # its row once sorted
 _Choices = Annotated[Any, Array(_CHOICE, 2)]  # (tokens, used)
 
@@ -50,6 +51,27 @@ def _best_left(merits: View, is_taken: View) -> Vec:
     return best.value
 
 
+def _rule_out_groups(merits: View, groups: Groups, is_taken: View) -> None:
+    """Mark the experts of all but the best groups as taken."""
+    size = is_taken.shape[0] // groups.number
+    strengths = local(np.float32, groups.number)
+    is_counted = local(np.int64, size)
+    is_allowed = local(np.int64, groups.number)
+    for group in loop(groups.number):
+        for member in loop(size):
+            is_counted[member] = 0
+        strengths[group] = 0.0
+        is_allowed[group] = 0
+        for _ in loop(groups.judged_by):
+            best = _best_left(merits.skip(group * size), is_counted)
+            is_counted[best] = 1
+            strengths[group] += merits[group * size + best]
+    for _ in loop(groups.used):
+        is_allowed[_best_left(strengths, is_allowed)] = 1
+    for expert in loop(is_taken.shape[0]):
+        is_taken[expert] = where(is_allowed[expert // size] > 0, 0, _RULED_OUT)
+
+
 def _write_odds(logits: View, experts: int, gating: Gating, odds: View) -> Vec:
     """Return what the odds must be divided by to give the scores."""
     peak = Variable(logits[0])
@@ -75,20 +97,22 @@ def _route(
     experts: int,
     gating: Gating,
     normalize: bool,
+    groups: Groups | None,
 ) -> None:
     """Each token's best experts, in order of id."""
     is_taken = local(np.int64, experts)
     odds = local(np.float32, round_up(experts, GROUP))
-    biased = local(np.float32, experts)
+    scores = local(np.float32, experts)
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         whole = _write_odds(logits[token], experts, gating, odds)
-        merits = logits[token] if bias is None else biased
+        merits = logits[token] if bias is None and groups is None else scores
         damage = Variable(constant(0, np.float32))  # NaN if any merit is: no comparison would pass that on
         for expert in loop(experts):
             is_taken[expert] = 0
-            if bias is not None:
-                biased[expert] = odds[expert] / whole + bias[expert]
+            scores[expert] = odds[expert] / whole if bias is None else odds[expert] / whole + bias[expert]
             damage.value += merits[expert] * 0.0
+        if groups:
+            _rule_out_groups(merits, groups, is_taken)
         chosen = Variable(constant(_LEAST_SUM, np.float32))
         for _ in loop(choices.shape[1]):
             best = _best_left(merits, is_taken)
@@ -139,7 +163,7 @@ def _sort(_: Vec, /, choices: _Choices, tokens: Indices, runs: RunTable, *, expe
 def route(step: Step, value: Route) -> None:
     choices, tokens, runs = step[value]
     arguments = step[value.logits], value.scale, step.weights.vectors[value.bias], choices
-    task = _route(*arguments, experts=value.width, gating=value.gating, normalize=value.normalize)
+    task = _route(*arguments, experts=value.width, gating=value.gating, normalize=value.normalize, groups=value.groups)
     step.plan.add("route", (task, token_units(len(choices))))
     step.plan.add("route", (_sort(choices, tokens, runs.table, experts=value.width), 1))
 
@@ -149,17 +173,30 @@ def spread(step: Step, value: Spread) -> None:
 
 
 @kernel
-def _combine(unit: Vec, /, x: Rows, choices: _Choices, addend: Rows | None, out: Rows) -> None:
+def _shares(unit: Vec, /, choices: _Choices, out: Rows) -> None:
+    for token in loop(*unit_tokens(unit, choices.shape[0])):
+        for index in loop(choices.shape[1]):
+            out[choices.row[token, index], 0] = choices.weight[token, index]
+
+
+def shares(step: Step, value: Shares) -> None:
+    choices = step[value.routes].choices
+    step.plan.add("route", (_shares(choices, step[value]), token_units(len(choices))))
+
+
+@kernel
+def _combine(unit: Vec, /, x: Rows, choices: _Choices, addend: Rows | None, out: Rows, *, weighted: bool) -> None:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for column in loop(0, out.shape[1], GROUP):
             columns = span(column, GROUP)
             mixed = Variable(constant(0, np.float32, GROUP))
             for index in loop(choices.shape[1]):
-                mixed.value = fma(x[choices.row[token, index], columns], choices.weight[token, index], mixed.value)
+                weight = choices.weight[token, index] if weighted else 1.0
+                mixed.value = fma(x[choices.row[token, index], columns], weight, mixed.value)
             out[token, columns] = mixed.value if addend is None else addend[token, columns] + mixed.value
 
 
-def combine(step: Step, value: Combine) -> None:
+def combine(step: Step, value: Combine | AddedCombine) -> None:
     addend = step[value.addend] if isinstance(value, AddedCombine) else None
-    task = _combine(step[value.x], step[value.routes].choices, addend, step[value])
+    task = _combine(step[value.x], step[value.routes].choices, addend, step[value], weighted=value.weighted)
     step.plan.add("add experts", (task, token_units(step.rows_of(value))))

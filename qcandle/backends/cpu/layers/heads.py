@@ -20,11 +20,13 @@ class HeadShape(NamedTuple):
     size: int
     rotated: int  # the first so many dimensions
     half_split: bool
+    shares_weight: bool  # or else each head's norm has its own
 
     @classmethod
     def of(cls, size: int, preparation: Preparation) -> "HeadShape":
         rope = preparation.rope
-        return cls(size, rope.config.dimensions, rope.config.half_split) if rope else cls(size, 0, False)
+        rotation = (rope.config.dimensions, rope.config.half_split) if rope else (0, False)
+        return cls(size, *rotation, preparation.weight is None or preparation.weight.shape == (size,))
 
 
 class RawHeads(NamedTuple):
@@ -32,20 +34,21 @@ class RawHeads(NamedTuple):
 
     x: Rows
     weight: Vector | None
-    epsilon: Real
+    epsilon: Real | None
     turns: Rows | None
 
     @classmethod
     def of(cls, step: Step, x: Rows, preparation: Preparation, table_rows: slice) -> "RawHeads":
         turns = step.inputs.turns(preparation.rope)[table_rows] if preparation.rope else None
-        return cls(x, step.weights.vectors[preparation.norm], preparation.epsilon, turns)
+        return cls(x, step.weights.vectors[preparation.weight], preparation.epsilon, turns)
 
     def prepared(self, token: Vec, index: Vec, shape: HeadShape) -> Vec:
         """Inside a kernel."""
         head = self.x[token, span(index * shape.size, shape.size)]
+        if self.epsilon is not None:
+            head *= 1.0 / sqrt(total(head * head) / float(shape.size) + self.epsilon)
         if self.weight is not None:
-            scale = 1.0 / sqrt(total(head * head) / float(shape.size) + self.epsilon)
-            head = head * scale * self.weight[span(0, shape.size)]
+            head *= self.weight[span(0 if shape.shares_weight else index * shape.size, shape.size)]
         if self.turns is not None:
             head = _rotated(head, self.turns[token, span(0, shape.rotated)], shape.half_split)
         return head
@@ -81,7 +84,7 @@ def each_head(step: Step, value: HeadNorm | Rotate) -> None:
     if isinstance(value, Rotate):
         size, preparation = value.head_size, Preparation(rope=value.rope)
     else:
-        size, preparation = value.weight.shape[0], Preparation(value.weight, value.epsilon)
+        size, preparation = value.size, Preparation(value.epsilon, value.weight)
     gate, function = (step[value.gate], value.function) if isinstance(value, GatedHeadNorm) else (None, "")
     raw = RawHeads.of(step, step[value.x], preparation, slice(None))
     shape = HeadShape.of(size, preparation)

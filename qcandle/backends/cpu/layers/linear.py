@@ -1,7 +1,10 @@
 """Matrix products."""
 
+from dataclasses import replace
+
 from qcandle.backends.cpu.fused import Activated, Product, Projection
 from qcandle.backends.cpu.products.matmul import Affine, Epilogue, Runs, Target, activate, project
+from qcandle.backends.cpu.products.product import BAND
 from qcandle.backends.cpu.step import Step
 from qcandle.graph.values import Value
 
@@ -9,9 +12,11 @@ from qcandle.graph.values import Value
 def _affine(step: Step, projection: Projection, reduced: Value | None) -> Affine:
     weights = step.weights
     gain, bias = weights.vectors[projection.gain], weights.vectors[projection.bias]
-    return Affine(
-        weights.matrices[projection.weight], Epilogue(gain, bias, step[reduced], weights.updates[projection.update])
-    )
+    matrix = weights.matrices[projection.weight]
+    if projection.heads > 1:
+        assert matrix.rows % BAND == matrix.columns % BAND == 0
+        matrix = replace(matrix, rows=projection.rows, experts=1)
+    return Affine(matrix, Epilogue(gain, bias, step[reduced], weights.updates[projection.update]), projection.heads)
 
 
 def _runs(step: Step, value: Product | Activated) -> Runs:
@@ -37,4 +42,5 @@ def products(step: Step, *values: Product) -> None:
 def activated(step: Step, value: Activated) -> None:
     first = _affine(step, value.first, value.first_reduced)
     second = value.second and _affine(step, value.second, value.second_reduced)
-    activate(step.plan, step[value.x], _runs(step, value), value.function, first, second, step[value])
+    functions = value.function, value.second_function
+    activate(step.plan, step[value.x], _runs(step, value), functions, first, second, step[value])

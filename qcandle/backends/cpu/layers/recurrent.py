@@ -1,6 +1,6 @@
-"""Mixers with a state of fixed size: a short causal convolution, and the gated delta rule.
+"""Mixers with a state of fixed size: a short causal convolution, the gated delta rule, and Mamba-2's scan.
 
-Both run token by token, so their results do not depend on how a text is cut into steps.
+All run token by token, so their results do not depend on how a text is cut into steps.
 """
 
 from typing import NamedTuple
@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.backends.cpu.cache import Place, cached_state
-from qcandle.backends.cpu.fused import Convolution, Delta
+from qcandle.backends.cpu.fused import Convolution, Delta, GatedScan
 from qcandle.backends.cpu.step import Step, of_text
-from qcandle.graph.operations import DeltaShape
+from qcandle.graph.operations import DeltaShape, ScanShape
 from qcandle.integers import ceil_div
 from qcandle.kernels import target
 from qcandle.kernels.arguments import Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import FUNCTIONS, exp, fma, minimum, sigmoid, softplus, sqrt, total
+from qcandle.kernels.maths import FUNCTIONS, exp, fma, minimum, sigmoid, silu, softplus, sqrt, total
 from qcandle.kernels.memory import View, span
 from qcandle.kernels.vector import Vec, constant
 from qcandle.quant.format import GROUP
@@ -35,6 +35,7 @@ def _convolve(
     /,
     signals: _Signals,
     taps: Rows,
+    bias: Vector | None,
     place: Place,
     slot: Integer,
     groups: Integer,
@@ -54,6 +55,8 @@ def _convolve(
             result = constant(0, np.float32)
             for tap, value in enumerate(inputs):
                 result = fma(value, taps[tap, columns], result)
+            if bias is not None:
+                result += bias[columns]
             if function:
                 result = FUNCTIONS[function](result)
             out[token, columns] = result if after is None else result * after[token, columns]
@@ -65,12 +68,13 @@ def _convolve(
 
 def convolve(step: Step, value: Convolution) -> None:
     taps = step.weights.taps[value.taps]
+    bias = step.weights.vectors[value.bias]
     slot = step.layout.offsets[value.slot]
     tasks = []
     for text in step.inputs.texts:
         groups = max(2, 32 // text.tokens)
         signals = _Signals(*(of_text(step[part], text) for part in (value.x, value.before, value.after, value)))
-        task = _convolve(signals, taps, text.place, slot, groups, length=len(taps), function=value.function)
+        task = _convolve(signals, taps, bias, text.place, slot, groups, length=len(taps), function=value.function)
         tasks.append((task, ceil_div(value.width, groups * GROUP)))
     step.plan.add("convolution", *tasks)
 
@@ -106,10 +110,11 @@ def _delta(unit: Vec, /, tokens: _Tokens, place: Place, rule: _Rule, out: Rows, 
     size = shape.size
     lanes = _piece(size)
     head = unit // (size // lanes)
+    key_head = head * shape.key_heads // shape.value_heads if shape.neighbours_share else head % shape.key_heads
     columns = span(unit * lanes, lanes)
     state = cached_state(place, rule.slot, size, lanes)[unit]
     for token in loop(out.shape[0]):
-        q, k = (x[token].skip(head % shape.key_heads * size) for x in (tokens.queries, tokens.keys))
+        q, k = (x[token].skip(key_head * size) for x in (tokens.queries, tokens.keys))
         q_scale, k_scale = (_inverse_length(x, size, rule.epsilon) for x in (q, k))
         decay = exp(softplus(tokens.rates[token, head] + rule.rate_bias[head]) * rule.log_decay[head])
         recalled = Variable(constant(0, np.float32, lanes))
@@ -124,14 +129,70 @@ def _delta(unit: Vec, /, tokens: _Tokens, place: Place, rule: _Rule, out: Rows, 
         out[token, columns] = read.value * (q_scale * size**-0.5)
 
 
+def _queries_keys_values(step: Step, value: Delta | GatedScan) -> list[Rows]:
+    parts = zip((value.queries, value.keys, value.values), value.starts, strict=True)
+    return [step[part][:, start:] for part, start in parts]
+
+
 def delta_rule(step: Step, value: Delta) -> None:
     vectors = step.weights.vectors
     rule = _Rule(vectors[value.rate_bias], vectors[value.log_decay], value.epsilon, step.layout.offsets[value.slot])
-    parts = zip((value.queries, value.keys, value.values), value.starts, strict=True)
-    inputs = [*(step[part][:, start:] for part, start in parts), step[value.betas], step[value.rates]]
+    inputs = [*_queries_keys_values(step, value), step[value.betas], step[value.rates]]
     tasks = []
     for text in step.inputs.texts:
         tokens = _Tokens(*(part[text.rows] for part in inputs))
         task = _delta(tokens, text.place, rule, step[value][text.rows], shape=value.shape)
         tasks.append((task, value.width // _piece(value.shape.size)))
     step.plan.add("delta rule", *tasks, cost=16 * step[value].size * value.shape.size)
+
+
+class _Scanned(NamedTuple):
+    queries: Rows
+    keys: Rows
+    values: Rows
+    rates: Rows
+    gate: Rows | None
+    out: Rows
+
+
+class _Space(NamedTuple):
+    rate_bias: Vector
+    log_decay: Vector
+    skip: Vector
+    slot: Integer
+
+
+@kernel
+def _scan(unit: Vec, /, tokens: _Scanned, place: Place, space: _Space, *, shape: ScanShape) -> None:
+    """S = decay * S + k (time * v); out = q S + skip * v. A unit has a few columns of S, as in `_delta`."""
+    lanes = _piece(shape.value_size)
+    head = unit // (shape.value_size // lanes)
+    key_start = head * shape.key_heads // shape.value_heads * shape.key_size
+    columns = span(unit * lanes, lanes)
+    state = cached_state(place, space.slot, shape.key_size, lanes)[unit]
+    for token in loop(tokens.out.shape[0]):
+        q, k = (x[token].skip(key_start) for x in (tokens.queries, tokens.keys))
+        v = tokens.values[token, columns]
+        time = softplus(tokens.rates[token, head] + space.rate_bias[head])
+        decay = exp(time * space.log_decay[head])
+        change = v * time
+        read = Variable(v * space.skip[head])
+        for i in loop(shape.key_size):
+            state[i, :] = row = fma(change, k[i], state[i, :] * decay)
+            read.value = fma(row, q[i], read.value)
+        tokens.out[token, columns] = (
+            read.value if tokens.gate is None else read.value * silu(tokens.gate[token, columns])
+        )
+
+
+def scan(step: Step, value: GatedScan) -> None:
+    vectors = step.weights.vectors
+    space = _Space(
+        vectors[value.rate_bias], vectors[value.log_decay], vectors[value.skip], step.layout.offsets[value.slot]
+    )
+    arrays = [*_queries_keys_values(step, value), step[value.rates], step[value.gate], step[value]]
+    tasks = []
+    for text in step.inputs.texts:
+        task = _scan(_Scanned(*(of_text(array, text) for array in arrays)), text.place, space, shape=value.shape)
+        tasks.append((task, value.width // _piece(value.shape.value_size)))
+    step.plan.add("scan", *tasks, cost=12 * step[value].size * value.shape.key_size)

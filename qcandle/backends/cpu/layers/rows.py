@@ -17,7 +17,7 @@ from qcandle.backends.cpu.products.activations import (
 )
 from qcandle.backends.cpu.products.matrix import expand_rows
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.operations import Apply, Columns, Embed, ScaleRows, SoftCap
+from qcandle.graph.operations import Apply, Columns, Embed, Join, ScaleRows, SoftCap
 from qcandle.graph.values import Add, Multiply, Scale
 from qcandle.graph.wanted import Wanted
 from qcandle.integers import ceil_div
@@ -97,6 +97,21 @@ def _columns(unit: Vec, /, x: Rows, out: Rows) -> None:
 def columns(step: Step, value: Columns) -> None:
     task = _columns(step[value.x][:, value.start : value.stop], step[value])
     step.plan.add("columns", (task, token_units(step.rows_of(value))))
+
+
+@kernel
+def _join(unit: Vec, /, x: Rows, y: Rows, heads: Integer, out: Rows, *, x_size: int, y_size: int) -> None:
+    for token in loop(*unit_tokens(unit, x.shape[0])):
+        for head in loop(heads):
+            start = head * (x_size + y_size)
+            out[token, span(start, x_size)] = x[token, span(head * x_size, x_size)]
+            out[token, span(start + x_size, y_size)] = y[token, span(head * y_size, y_size)]
+
+
+def join(step: Step, value: Join) -> None:
+    x_size, y_size = (part.width // value.heads for part in value.inputs)
+    task = _join(step[value.x], step[value.y], value.heads, step[value], x_size=x_size, y_size=y_size)
+    step.plan.add("join", (task, token_units(step.rows_of(value))))
 
 
 def prepared(step: Step, value: Prepared) -> None:

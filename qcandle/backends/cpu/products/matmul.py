@@ -24,6 +24,7 @@ LONGEST_RUN = 264  # so that its activations stay in the second level of cache
 WHOLE_TILES = 12  # a multiple of every register tile's tokens
 
 RunTable = Annotated[Any, Array(RUN, 1)]
+Functions = tuple[str, str | None]  # of a gate, and of what it multiplies
 
 
 class Runs(NamedTuple):
@@ -41,7 +42,7 @@ class Epilogue(NamedTuple):
     """What is done to each total, in this order. Any part may be None."""
 
     gain: Vector | None = None  # a factor for each expert
-    bias: Vector | None = None
+    bias: Vector | None = None  # whole bands for each expert
     reduced: Rows | None = None  # (tokens, rank): the activations times a low-rank update's `a`
     update: Annotated[Any, Array(np.float32, 3)] | None = None  # (bands, rank, BAND): its `b`
 
@@ -49,6 +50,7 @@ class Epilogue(NamedTuple):
 class Affine(NamedTuple):
     matrix: Matrix
     epilogue: Epilogue = Epilogue()
+    heads: int = 1  # each of so many parts of the rows reads its own part of the activations
 
 
 class Target(NamedTuple):
@@ -60,6 +62,11 @@ class Target(NamedTuple):
     addend: NDArray[np.float32] | None = None
 
 
+class _Heads(NamedTuple):
+    bands: Integer  # of each
+    stride: Integer  # from one head's activations to the next's, counted in tokens
+
+
 class _Bound(NamedTuple):
     """An `Affine` and its activations, for a kernel. It calls the product through a pointer, so that formats and
     epilogues are compiled apart, not in pairs."""
@@ -68,18 +75,22 @@ class _Bound(NamedTuple):
     multiply_one: Subroutine | None  # for an expert that gets a single token
     rows: Integer
     epilogue: Epilogue
+    heads: _Heads | None
 
 
 def _bind(affine: Affine, x: Activations, runs: Runs, exact: bool = False) -> _Bound:
     matrix = affine.matrix
-    assert x.groups * BAND == matrix.blocks.shape[1] * matrix.format.columns
+    assert x.groups * BAND == affine.heads * matrix.blocks.shape[1] * matrix.format.columns
     form = x.form(Forms.read_by(matrix.format, exact))
+    heads = None
+    if affine.heads > 1:
+        heads = _Heads(matrix.bands // affine.heads, x.groups // affine.heads * form.strides[0] // form.strides[1])
 
     def multiply(tokens: int) -> Task:
         return product(matrix.blocks, form, format=matrix.format, tiling=Tiling.best(matrix.format, tokens, exact))
 
-    has_single_tokens = matrix.experts > 1 and runs.longest > 1
-    return _Bound(multiply(runs.longest), multiply(1) if has_single_tokens else None, matrix.rows, affine.epilogue)
+    multiply_one = multiply(1) if matrix.experts > 1 and runs.longest > 1 else None
+    return _Bound(multiply(runs.longest), multiply_one, matrix.rows, affine.epilogue, heads)
 
 
 class _Totals:
@@ -91,6 +102,7 @@ class _Totals:
         self.band = unit % bands
         self.first, self.end = run.first[()], run.first[()] + run.count[()]
         self._expert = run.expert[()]
+        self._stored_band = self._expert * bands + self.band
         self._epilogue = bound.epilogue
         self._scratch = local(np.float32, LONGEST_RUN + WHOLE_TILES, BAND)
 
@@ -98,7 +110,8 @@ class _Totals:
             for rank in loop(update.shape[1]):
                 update[self.band, rank].prefetch(size=4 * BAND)
         count = run.count[()]
-        arguments = self._expert * bands + self.band, self.first, count, self._scratch.address
+        first = self.first + self.band // bound.heads.bands * bound.heads.stride if bound.heads else self.first
+        arguments = self._stored_band, first, count, self._scratch.address
         if bound.multiply_one:
             with when(count.equals(1)):
                 bound.multiply_one(*arguments)
@@ -112,7 +125,7 @@ class _Totals:
         if gain is not None:
             values.value *= gain[self._expert]
         if bias is not None:
-            values.value += bias[span(self.band * BAND, BAND)]
+            values.value += bias[span(self._stored_band * BAND, BAND)]
         if update is not None and reduced is not None:
             for rank in loop(update.shape[1]):
                 values.value = maths.fma(update[self.band, rank, span(0, BAND)], reduced[token, rank], values.value)
@@ -133,14 +146,16 @@ def _store(unit: Vec, /, bound: _Bound, runs: RunTable, cap: Real | None, addend
 
 @kernel
 def _activate(
-    unit: Vec, /, first: _Bound, second: _Bound | None, runs: RunTable, out: Activations, *, function: str
+    unit: Vec, /, first: _Bound, second: _Bound | None, runs: RunTable, out: Activations, *, functions: Functions
 ) -> None:
+    function, second_function = functions
     inputs = _Totals(unit, first, runs)
     factors = None if second is None else _Totals(unit, second, runs)
     for token in loop(inputs.first, inputs.end):
         values = maths.FUNCTIONS[function](inputs.finished(token))
         if factors is not None:
-            values *= factors.finished(token)
+            factor = factors.finished(token)
+            values *= maths.FUNCTIONS[second_function](factor) if second_function else factor
         put_group(out, inputs.band, token, values)
 
 
@@ -161,10 +176,10 @@ def project(plan: Plan, name: str, x: Activations, runs: Runs, targets: Sequence
 
 
 def activate(
-    plan: Plan, x: Activations, runs: Runs, function: str, first: Affine, second: Affine | None, out: Activations
+    plan: Plan, x: Activations, runs: Runs, functions: Functions, first: Affine, second: Affine | None, out: Activations
 ) -> None:
-    """out = function(first(x)) * second(x), ready for the next product."""
+    """out = functions[0](first(x)) * functions[1](second(x)), ready for the next product."""
     matrices = [affine.matrix for affine in (first, second) if affine]
     assert all(matrix.bands == out.groups for matrix in matrices)
-    task = _activate(_bind(first, x, runs), second and _bind(second, x, runs), runs.table, out, function=function)
+    task = _activate(_bind(first, x, runs), second and _bind(second, x, runs), runs.table, out, functions=functions)
     plan.add("gate and up", (task, len(runs.table) * out.groups), **_cost(x.tokens, matrices))
