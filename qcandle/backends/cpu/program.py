@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SMALL_STEP = 32  # tokens. Only one larger step is kept, since its buffers are large.
 _STEPS_KEPT = 16
+_PACKED_TOKENS_KEPT = 2048  # of all packed steps together
 
 
 class _Recording(NamedTuple):
@@ -43,6 +44,7 @@ class CpuProgram:
         self._settings = settings
         self._weights = Placed(order, tensors, settings)
         self._layout = Layout(order, settings)
+        self._has_slots = any(hasattr(value, "slot") for value in order)
         self._schedules: dict[tuple[str, bool], Schedule] = {}
         self._idle: dict[Shape, _Recording] = {}  # least recently used first. A thread takes one out to run it.
 
@@ -50,18 +52,24 @@ class CpuProgram:
         return Cache(self._layout)
 
     def run(self, readings: Sequence[Reading], result: str) -> list[NDArray[np.float32]]:
-        shape = Shape.of(readings, result)
+        shape = self._shape(readings, result)
         recording = self._idle.pop(shape, None) or self._record(shape)
         recording.inputs.fill(readings)
         recording.plan.run()
-        outputs = [_copied(output) for output in recording.outputs]
+        rows = sum(reading.outputs for reading in readings)
+        outputs = [_copied(output[:rows]) for output in recording.outputs]
         self._idle[shape] = recording
         return outputs
 
     def prepare(self, readings: Sequence[Reading], result: str) -> None:
-        shape = Shape.of(readings, result)
+        shape = self._shape(readings, result)
         if shape not in self._idle:
             self._idle[shape] = self._record(shape)
+
+    def _shape(self, readings: Sequence[Reading], result: str) -> Shape:
+        if self._has_slots or any(reading.outputs < len(reading.ids) for reading in readings):
+            return Shape.of(readings, result)
+        return Shape.packed(sum(reading.outputs for reading in readings), result)
 
     def _schedule(self, shape: Shape) -> Schedule:
         key = result, wants_all = shape.result, shape.outputs == shape.counts
@@ -70,10 +78,19 @@ class CpuProgram:
             self._schedules[key] = Schedule(outputs if wants_all else only_wanted_rows(outputs), self._weights)
         return self._schedules[key]
 
-    def _record(self, shape: Shape) -> _Recording:
+    def _make_room(self, shape: Shape) -> None:
+        tokens = sum(shape.counts)
         for age, old in enumerate(reversed(list(self._idle)), 1):
-            if age >= _STEPS_KEPT or min(sum(old.counts), sum(shape.counts)) > _SMALL_STEP:
+            tokens += sum(old.counts)
+            if shape.is_packed:
+                is_too_large = tokens > _PACKED_TOKENS_KEPT
+            else:
+                is_too_large = min(sum(old.counts), sum(shape.counts)) > _SMALL_STEP
+            if age >= _STEPS_KEPT or is_too_large:
                 self._idle.pop(old, None)
+
+    def _record(self, shape: Shape) -> _Recording:
+        self._make_room(shape)
         schedule = self._schedule(shape)
         step = Step(shape, self._weights, self._layout, self._settings.threads)
         with compiler.reporting(self._settings.progress):

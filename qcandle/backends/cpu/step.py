@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from qcandle.backends.cpu.cache import PLACE, Layout, segments_in
 from qcandle.backends.cpu.placement import Placed
 from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.products.matmul import WHOLE_TILES
 from qcandle.backends.interface import Reading
 from qcandle.graph.operations import Sharpening
 from qcandle.graph.rope import Rope
 from qcandle.graph.values import Value
+from qcandle.integers import round_up
 
 _FEWEST_SEGMENTS = 16
 
@@ -34,6 +36,20 @@ class Shape(NamedTuple):
         power_of_two = 1 << (needed - 1).bit_length()
         return cls(counts, outputs, result, max(_FEWEST_SEGMENTS, power_of_two))
 
+    @classmethod
+    def packed(cls, tokens: int, result: str) -> "Shape":
+        """Room for any texts of so many tokens in all, if they have no cache and every row is wanted.
+
+        The room is rounded up to whole register tiles, and by up to an eighth, so that few shapes serve all steps.
+        """
+        grain = WHOLE_TILES << max(0, (tokens // WHOLE_TILES).bit_length() - 4)
+        room = (round_up(tokens, grain),)
+        return cls(room, room, result, segments=0)
+
+    @property
+    def is_packed(self) -> bool:
+        return not self.segments
+
 
 class Text(NamedTuple):
     """Its last `tokens` in this step, after `skipped` others."""
@@ -51,6 +67,8 @@ class Inputs:
     def __init__(self, shape: Shape) -> None:
         self.tokens = sum(shape.counts)
         self.ids, self.positions = np.zeros((2, self.tokens), np.int64)
+        self.text_ends = np.repeat(np.cumsum(shape.counts, dtype=np.int64), shape.counts)  # for each row
+        self.text_firsts = self.text_ends - np.repeat(shape.counts, shape.counts)
         self._places = np.zeros(len(shape.counts), PLACE)
         self.texts: list[Text] = []
         self.wanted_texts: list[Text] = []  # for values that have only the wanted rows
@@ -86,18 +104,34 @@ class Inputs:
 
     def fill(self, readings: Sequence[Reading]) -> None:
         for (rows, tokens, place, *_), reading in zip(self.texts, readings, strict=True):
-            cache, start, ids, _, capacity, _ = reading
-            place[0] = cache.place(start, tokens)
-            self.ids[rows] = ids
-            self.positions[rows] = range(start, start + tokens)
-            if self._types is not None:
-                self._types[rows] = reading.types()
-            for rope, turns in self._turns.items():
-                angles = self.positions[rows, None] * rope.frequencies(capacity)
-                turns[rows] = np.exp(1j * angles) * rope.config.magnitude
+            place[0] = reading.cache.place(reading.start, tokens)
+            self._fill_rows(rows, reading)
         for (scale, sharpening), scales in self._scales.items():
             if sharpening.growth:
                 scales[:] = scale * sharpening.factors(self.positions)
+
+    def _fill_rows(self, rows: slice, reading: Reading) -> None:
+        self.ids[rows] = reading.ids
+        self.positions[rows] = range(reading.start, reading.start + len(reading.ids))
+        if self._types is not None:
+            self._types[rows] = reading.types()
+        for rope, turns in self._turns.items():
+            angles = self.positions[rows, None] * rope.frequencies(reading.capacity)
+            turns[rows] = np.exp(1j * angles) * rope.config.magnitude
+
+
+class PackedInputs(Inputs):
+    """For a packed shape. The rows that are left over belong to no text, and what they compute is dropped."""
+
+    def fill(self, readings: Sequence[Reading]) -> None:
+        self.text_ends[:] = 0
+        first = 0
+        for reading in readings:
+            rows = slice(first, first + len(reading.ids))
+            self.text_firsts[rows] = rows.start
+            self.text_ends[rows] = rows.stop
+            self._fill_rows(rows, reading)
+            first = rows.stop
 
 
 class Step:
@@ -107,7 +141,7 @@ class Step:
         self.shape = shape
         self.weights = weights
         self.layout = layout
-        self.inputs = Inputs(shape)
+        self.inputs = PackedInputs(shape) if shape.is_packed else Inputs(shape)
         self.plan = Plan(threads)
         self.buffers: dict[Value | None, Any] = {None: None}
 
