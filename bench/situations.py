@@ -54,7 +54,7 @@ def four_tokens(path: Path) -> Figures:
 def sampling(path: Path) -> Figures:
     request = qcandle.load(path)._request(PASSAGE, {"max_tokens": 256, "seed": 0})
     spent = [0.0, 0.0]
-    request.begin()
+    request.begin(has_sequel=False)
     request.take(feed := request.next_feed(512, may_guess=False), step([feed]))
     while not request.answer.finish_reason:
         start = time.perf_counter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -18,10 +18,18 @@ if TYPE_CHECKING:
 class Cache(Protocol):
     """What one text has left in a graph's slots. It does not know its own length.
 
-    Keys and values can be written again from any position. `state` holds all else, as of the last token read.
+    Keys and values can be written again from any position that it `holds`. `state` holds all else, as of the last
+    token read.
     """
 
     state: NDArray[Any]
+    has_windows: bool  # or else it holds every length
+
+    def keep(self, lengths: Iterable[int]) -> None:
+        """It may forget the keys and values that no token would see, were it to follow one of these lengths."""
+
+    def holds(self, length: int) -> bool:
+        """Whether it still has all the keys and values that a token after so many of those read would see."""
 
     def copy(self) -> Self: ...
 

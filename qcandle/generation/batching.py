@@ -43,7 +43,7 @@ def run_all(requests: Iterable[Request], parallel: int) -> Iterator[tuple[Reques
             if joining[0].answer.finish_reason:
                 yield joining[0], None
             else:
-                joining[0].begin()
+                joining[0].begin(has_sequel=False)
                 running += joining
         if not running:
             return

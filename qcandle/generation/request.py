@@ -9,6 +9,7 @@ from qcandle.generation.logprobs import token_logprob
 from qcandle.generation.options import Logits, Options
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.speculation import PromptLookup
+from qcandle.generation.turns import forks
 from qcandle.runtime.context import Context, Feed
 from qcandle.runtime.damage import check_results
 from qcandle.text.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ class Request:
         self, context: Context, prompt: list[int], tokenizer: Tokenizer, defaults: Sampling, options: Options
     ) -> None:
         self.context = context
+        self.is_context_given = options.get("context") is not None
+        self._vocabulary = tokenizer._vocabulary
         prompt = context._checked(prompt, 0)
         self._alternatives = options.get("logprobs")
         if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
@@ -32,11 +35,17 @@ class Request:
         self.unread: list[int] = []
         self._changes = 0  # of the context, as this request left it
 
-    def begin(self) -> None:
-        """Keep what the context shares with the prompt. Its last token is always read, for the logits."""
+    def begin(self, *, has_sequel: bool) -> None:
+        """Keep what the context shares with the prompt. Its last token is always read, for the logits.
+
+        If another prompt may follow in this context, checkpoints are made for it.
+        """
+        sequence = self.context._sequence
         with self.context._claim:
             self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
-            self._changes = self.context._sequence.changes
+            self._changes = sequence.changes
+            if has_sequel and sequence.forgets:
+                sequence.plan(*forks(self.answer.prompt, self._vocabulary))
 
     def next_feed(self, most: int, *, may_guess: bool) -> Feed:
         """Up to `most` tokens of the prompt; after it, the newest token and any guesses at those that follow."""
@@ -45,6 +54,7 @@ class Request:
             raise InputError("the context was changed while an answer was being made in it")
         self._changes += 1
         if self.unread:
+            most = sequence.step_size(most)
             return Feed(self.context, self.unread[:most], outputs=1 if len(self.unread) <= most else 0)
         newest = self.answer.tokens[-1]
         room = self.answer.limit - len(self.answer.tokens) - 1
@@ -54,10 +64,7 @@ class Request:
     def take(self, feed: Feed, logits: Logits) -> str:
         """Once the feed is read: choose tokens for as long as the guesses were right, and return their text."""
         sequence = self.context._sequence
-        if self.unread:
-            del self.unread[: len(feed.ids)]
-            if not self.unread:
-                sequence.set_checkpoint()
+        del self.unread[: len(feed.ids)]
         pieces = []
         for row in logits:
             check_results(row)

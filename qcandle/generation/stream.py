@@ -16,7 +16,7 @@ def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
     runner = request.context._runner
     if answer.finish_reason:
         return
-    request.begin()
+    request.begin(has_sequel=request.is_context_given)
     if answer.limit > 1:  # so that its kernels are not compiled in the middle of the text
         context._prepare_to_generate()
     total = len(request.unread)

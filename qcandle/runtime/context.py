@@ -118,7 +118,7 @@ class Context:
         """Rewind to what the context shares with `tokens` and need not read again; return the rest of them."""
         with self._claim:
             self.rewind(shared_length(self._sequence.tokens, tokens))
-            self.rewind(self._sequence.cached)
+            self._sequence.drop_uncached()
             return tokens[len(self) :]
 
     def _skim(self, tokens: list[int]) -> None:
@@ -145,10 +145,10 @@ class Context:
         self._runner.program.prepare([self._reading([0], 1)], "logits")
 
     def _catch_up(self) -> None:
-        """After a rewind or an interrupted step, a recurrent state may be behind the tokens."""
+        """After a rewind or an interrupted step, the cache may be behind the tokens."""
         sequence = self._sequence
         sequence.rollback()
-        while known := sequence.tokens[sequence.cached : sequence.cached + CHUNK]:
+        while known := sequence.tokens[sequence.cached : sequence.cached + sequence.step_size(CHUNK)]:
             sequence.begin()
             self._runner.step([self._reading(known, 0)], "logits")
             sequence.commit(known, [])

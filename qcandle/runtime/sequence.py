@@ -1,22 +1,23 @@
 """A text's tokens and its cache, kept in agreement whatever interrupts a step."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from qcandle.backends.interface import Cache
 
-
-class _Checkpoint(NamedTuple):
-    length: int = 0
-    state: NDArray[Any] | float = 0.0
+MOST_CHECKPOINTS = 4
+NEAR = 16  # tokens that cost less to read again than another checkpoint would
+_SLACK = 128  # tokens by which a window can always go back, from the end or from a checkpoint
 
 
 class TokenSequence:
     """A step is `begin`, the device's work, and `commit`. If it never commits, the next `rollback` undoes it.
 
-    Keys and values can go back to any position. A recurrent state can only go back to the checkpoint, so the cache
-    may then be behind the tokens, and must read the rest again.
+    A recurrent state cannot go back, and a window cannot go back far. So a few lengths are checkpoints: for each, the
+    state is copied, and the windows that end there are not forgotten. After going back to one, the cache may be behind
+    the tokens, and must read the rest again.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -24,15 +25,35 @@ class TokenSequence:
         self.tokens: list[int] = []
         self.cached = 0  # so many of the tokens are in the cache
         self.changes = 0
+        self.checkpoints: list[int] = []  # the most useful first. Those from `cached` on are still to be made.
+        self.states: dict[int, NDArray[Any]] = {}  # by checkpoint. They never change, so copies share them.
+        self._fork = 0  # the checkpoint for the place where the text last took another turn
         self._guesses: list[int] = []  # that the cache has read after the tokens
-        self._checkpoint = _Checkpoint()
         self._is_in_step = False
 
     @property
     def is_recurrent(self) -> bool:
         return bool(self.cache.state.size)
 
+    @property
+    def forgets(self) -> bool:
+        return self.is_recurrent or self.cache.has_windows
+
+    def step_size(self, most: int) -> int:
+        """A state can be copied only between steps, so a step ends at the next checkpoint."""
+        ahead = [length - self.cached for length in self.checkpoints if length > self.cached]
+        return min([most, *ahead]) if self.is_recurrent else most
+
+    def kept_lengths(self) -> set[int]:
+        """Those whose windows are not to be forgotten."""
+        ends = [self.cached, *(length for length in self.checkpoints if length < self.cached)]
+        return {*ends, *(max(0, length - _SLACK) for length in ends)}
+
     def begin(self) -> None:
+        if self.is_recurrent and self.cached in self.checkpoints and self.cached not in self.states:
+            self.states[self.cached] = self.cache.state.copy()
+        if self.cache.has_windows:
+            self.cache.keep(self.kept_lengths())
         self._is_in_step = True
 
     def commit(self, ids: list[int], guesses: list[int]) -> None:
@@ -52,30 +73,60 @@ class TokenSequence:
         self.cached += 1
         return True
 
+    def reachable(self, most: int) -> int:
+        """The greatest length, up to `most`, that the cache can go on from without reading anything again."""
+        most = min(most, self.cached)
+        if self.is_recurrent and (self._is_in_step or most < self.cached):
+            return max((length for length in self.states if length <= most), default=0)
+        return max(length for length in (0, most, *self.checkpoints) if length <= most and self.cache.holds(length))
+
     def rollback(self) -> None:
         """Take out of the cache all that is not among the tokens."""
         self._guesses = []
-        if self.is_recurrent and (self._is_in_step or self.cached > len(self.tokens)):
+        if self._is_in_step or self.cached > len(self.tokens):
             self._is_in_step = True  # since this too can be interrupted
-            if self._checkpoint.length > len(self.tokens):
-                self._checkpoint = _Checkpoint()
-            self.cached, self.cache.state[:] = self._checkpoint
-        self.cached = min(self.cached, len(self.tokens))
-        self._is_in_step = False
+            self.cached = self.reachable(len(self.tokens))
+            self.states = {length: state for length, state in self.states.items() if length <= self.cached}
+            self.cache.state[:] = self.states.get(self.cached, 0.0)
+            self._is_in_step = False
 
     def truncate(self, length: int) -> None:
+        """If that is costly, it will not be so a second time."""
+        is_shorter = length < len(self.tokens)
         del self.tokens[length:]
         self.changes += 1
         self.rollback()
+        if is_shorter:
+            self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint <= length]
+            self._fork = length if length - self.cached >= 2 * NEAR else self.cached
+            if self._fork > self.cached:
+                self.plan([self._fork])
+
+    def drop_uncached(self) -> None:
+        """For a caller that will give those tokens again, with more."""
+        del self.tokens[self.cached :]
+
+    def plan(self, first: Sequence[int], then: Sequence[int] = ()) -> None:
+        """Choose the checkpoints: the `first`, the last fork, the `then`, and the present ones while there is room."""
+        if not self.forgets:
+            return
+        chosen = list[int]()
+        for length in (*first, self._fork, *then, *self.checkpoints):
+            is_possible = length >= self.cached or self.reachable(length) == length
+            if is_possible and not any(0 <= length - other < NEAR for other in (0, *chosen)):
+                chosen.append(length)
+        del chosen[MOST_CHECKPOINTS:]
+        self.states = {length: state for length, state in self.states.items() if length in chosen}
+        self.checkpoints = chosen
 
     def set_checkpoint(self) -> None:
-        if self.is_recurrent:
-            self._checkpoint = _Checkpoint(self.cached, self.cache.state.copy())
+        self.plan([self.cached])
 
     def copy(self) -> Self:
         self.rollback()
         twin = type(self)(self.cache.copy())
         twin.tokens = self.tokens[:]
         twin.cached = self.cached
-        twin._checkpoint = self._checkpoint
+        twin.checkpoints = self.checkpoints[:]
+        twin.states = self.states.copy()
         return twin

@@ -141,15 +141,16 @@ class Engine:
             self._end(job)
         else:
             self._reuse_context(work)
-            work.begin()
+            work.begin(has_sequel=True)
             job.reused_tokens = len(work.context)
         while len(self._idle) + len(self._running) > 2 * self._parallel:
             self._idle.popleft()
 
     def _reuse_context(self, request: Request) -> None:
         shared = {context: shared_length(context._sequence.tokens, request.answer.prompt) for context in self._idle}
-        best = max(shared, key=shared.__getitem__, default=None)
-        if best and shared[best] >= min(_WORTH_TAKING, (len(best) + 1) // 2):
+        worthy = [context for context in shared if shared[context] >= min(_WORTH_TAKING, (len(context) + 1) // 2)]
+        if worthy:  # one that must be read again still shows where a checkpoint is wanted
+            best = max(worthy, key=lambda context: (context._sequence.reachable(shared[context]), shared[context]))
             self._idle.remove(best)
             request.context = best
 

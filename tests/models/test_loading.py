@@ -57,7 +57,7 @@ def test_tied_embeddings_are_held_once(path):
 def test_the_cache_grows_with_use(path):
     context = qcandle.load(path, metadata={"llama.context_length": 160_000}).context()
     context.feed(IDS)
-    assert (context.max_length, len(context._sequence.cache._segments)) == (160_000, 2)
+    assert (context.max_length, len(context._sequence.cache._segments[0])) == (160_000, 2)
 
 
 def test_results_are_the_callers(model):

@@ -1,7 +1,7 @@
 """What a text leaves behind, in float64."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Self
 
@@ -12,6 +12,8 @@ from qcandle.graph.operations import MemorySlot, StateSlot
 
 
 class Cache:
+    has_windows = False  # it forgets nothing
+
     def __init__(self, state_slots: Sequence[StateSlot]) -> None:
         self._memories: dict[MemorySlot, Floats] = {}  # (room for positions, heads, a key and then a value)
         self._places: dict[StateSlot, slice] = {}
@@ -35,6 +37,12 @@ class Cache:
 
     def state_of(self, slot: StateSlot) -> Floats:
         return self.state[self._places[slot]].reshape(slot.shape)
+
+    def keep(self, lengths: Iterable[int]) -> None:
+        pass
+
+    def holds(self, length: int) -> bool:
+        return True
 
     def copy(self) -> Self:
         twin = copy.copy(self)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from qcandle.backends.cpu.cache import SEGMENT, Place, cached_head, segments_in
+from qcandle.backends.cpu.cache import SEGMENT, Place, SlotPlace, cached_head, segments_in
 from qcandle.backends.cpu.fused import Attention, Store
 from qcandle.backends.cpu.layers.heads import HeadShape, RawHeads
 from qcandle.backends.cpu.layers.sharing import ByKeys, ByQueries, best_sharing
@@ -39,7 +39,7 @@ class _Keys(NamedTuple):
     raw: RawHeads
     values: Rows
     place: Place
-    slot: Integer
+    slot: SlotPlace
 
 
 class _Reader(NamedTuple):
@@ -48,7 +48,7 @@ class _Reader(NamedTuple):
     queries: Rows
     place: Place
     skipped: Integer
-    slot: Integer
+    slot: SlotPlace
     window: Integer
     chunk: Integer | None
 
@@ -195,7 +195,7 @@ def _writing(step: Step, value: Store | Attention, heads: Heads, text: Text, out
         query_shape = HeadShape.of(heads.size, value.query_preparation)
     if value.keys is not None:
         raw = RawHeads.of(step, step[value.keys][text.rows], value.key_preparation, text.table_rows)
-        keys = _Keys(raw, step[value.values][text.rows], text.place, step.layout.offsets[value.slot])
+        keys = _Keys(raw, step[value.values][text.rows], text.place, step.layout.memories[value.slot])
     task = _write(text.tokens, queries, keys, heads=heads, query_shape=query_shape, key_shape=key_shape)
     return task, token_units(text.tokens) * heads.key_value
 
@@ -217,7 +217,7 @@ def attend(step: Step, value: Attention) -> None:
     )
     writes, attends, finishes = [], [], []
     for index, text in enumerate(step.inputs.wanted_texts if value.extent.wanted_only else step.inputs.texts):
-        reader = _Reader(queries[text.rows], text.place, text.skipped, step.layout.offsets[value.slot], window, chunk)
+        reader = _Reader(queries[text.rows], text.place, text.skipped, step.layout.memories[value.slot], window, chunk)
         writes.append(_writing(step, value, heads, text, reader.queries))
 
         sharing = best_sharing(text.tokens, heads)

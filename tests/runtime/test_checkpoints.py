@@ -1,0 +1,130 @@
+"""A model that cannot go back reads little more of a chat than a model that can."""
+
+import io
+import os
+from pathlib import Path
+
+import pytest
+from support import talker
+from support.reading import counting_tokens
+from support.serving import serving
+
+import qcandle
+from qcandle.cli import console
+from qcandle.cli.chat import Conversation
+from qcandle.runtime.context import shared_length
+from qcandle.runtime.sequence import MOST_CHECKPOINTS
+
+# As Qwen3.5's: the cue to answer opens a thought, and the history has none.
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n<think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}"
+)
+# As Gemma 3's: nothing marks the end of the system prompt.
+FOLDED = (
+    "{% for m in messages[1:] %}<|im_start|>{{ m.role }}\n{% if loop.first %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>model\n"
+)
+SYSTEM = {"role": "system", "content": "Be brief, and be right. " * 60}
+LITTLE = 32  # tokens
+ENDLESS = {"logit_bias": {talker.END: -100}, "seed": 0}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def published_template():
+    """It is in the sources of llama.cpp, which are no part of this project."""
+    path = Path(os.environ.get("LLAMA_CPP_SOURCE", "llama.cpp"), "models/templates/Qwen3.5-4B.jinja")
+    if not path.exists():
+        pytest.skip("set LLAMA_CPP_SOURCE to a checkout of llama.cpp")
+    return path.read_text(encoding="utf-8")
+
+
+def chats():
+    """Eight turns, the last of them again, then with another question, and then two new conversations."""
+    messages = [SYSTEM]
+    for turn in range(8):
+        messages = [*messages, user(f"{turn}: what is the use of a book without pictures?")]
+        yield messages
+        messages = [*messages, {"role": "assistant", "content": f"Hm.</think>Answer {turn} is that it has none."}]
+    yield messages[:-1]
+    yield [*messages[:-2], user("Or without conversations?")]
+    yield [SYSTEM, user("Who stole the tarts?")]
+    yield [SYSTEM, user("And why is a raven like a writing-desk?")]
+
+
+def read_again(model, context, prompt, **options):
+    """How many tokens it reads that the context had read before."""
+    before = context.tokens
+    with counting_tokens() as counts:
+        done = model.generate(prompt, context=context, speculate=False, logprobs=0, **ENDLESS, **options)
+    assert done == model.generate(prompt, logprobs=0, **ENDLESS, **options)
+    return sum(counts) - (len(context) - shared_length(before, done.prompt_tokens))
+
+
+@pytest.mark.parametrize(
+    ("variant", "template", "thinks"),
+    [
+        ("qwen35", THINKING, True),
+        ("qwen35", THINKING, False),
+        ("qwen35", None, True),
+        ("qwen35", None, False),
+        ("lfm2-window", THINKING, True),
+        ("gemma3", THINKING, True),
+        ("gemma3", FOLDED, True),
+    ],
+    ids=lambda value: {THINKING: "thinking", FOLDED: "folded", None: "published"}.get(value, value),
+)
+def test_turns_regenerated_answers_and_new_questions(variant, template, thinks, talker_of):
+    model = qcandle.load(talker_of(variant), metadata={"tokenizer.chat_template": template or published_template()})
+    context = model.context()
+    for index, messages in enumerate(chats()):
+        thought = 300 if index == 2 else 3  # once far longer than the window
+        variables = {"enable_thinking": thinks}
+        assert read_again(model, context, messages, max_tokens=thought, template_variables=variables) <= LITTLE
+        assert len(context._sequence.states) <= MOST_CHECKPOINTS
+
+
+@pytest.mark.parametrize("variant", ["qwen35", "gemma3"])
+def test_questions_about_one_document(variant, model_of):
+    model = model_of(variant)
+    context, document = model.context(), SYSTEM["content"]
+    short = [read_again(model, context, document + question * 9, max_tokens=2) for question in ("Who? ", "Or why? ")]
+    assert short[1] <= 256
+    context = model.context()
+    long = [read_again(model, context, document + f"{number} Who? " * 150, max_tokens=2) for number in range(3)]
+    assert long == [0, len(model.tokenizer.encode(document)), 0]
+
+
+def test_a_context_that_nobody_will_see_again_gets_no_checkpoints(model_of):
+    model = model_of("qwen35")
+    with counting_tokens() as counts:
+        model.generate([1] * 100, max_tokens=1)
+        model.generate_many([[1] * 100], max_tokens=1)
+    assert counts == [100, 100]
+
+
+def test_the_chat_command(talker_of, monkeypatch):
+    model = qcandle.load(talker_of("qwen35"), metadata={"tokenizer.chat_template": THINKING})
+    conversation = Conversation(model, SYSTEM["content"], None, {"max_tokens": 3, **ENDLESS})
+    monkeypatch.setattr(console, "write", io.StringIO().write)
+    reads = []
+    for turn in range(4):
+        if turn == 3:
+            conversation.turns.clear()
+        with counting_tokens() as counts, console.Reporter(quiet=True) as report:
+            conversation.answer(f"Question {turn}", report)
+        reads.append(sum(counts))
+    assert reads[0] > 1400
+    assert max(reads[1:]) < 80
+
+
+def test_the_server(talker_of, tmp_path):
+    (tmp_path / "template").write_text(THINKING)
+    with serving(talker_of("qwen35"), "--chat-template", tmp_path / "template") as server:
+        answers = [server.ask("/v1/chat/completions", {"messages": m, "max_tokens": 3})[1] for m in chats()]
+    reads = [a["usage"]["prompt_tokens"] - a["usage"]["prompt_tokens_details"]["cached_tokens"] for a in answers]
+    assert reads[0] > 1400
+    assert max(reads[1:]) < 125  # a question and an answer have 100
