@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from qcandle.backends.interface import Program, Reading, Settings
 from qcandle.models.decoder import Decoder
 
-Result: TypeAlias = Literal["logits", "embeddings", "hidden states"]
+Result: TypeAlias = Literal["logits", "embeddings", "hidden states", "scores"]
 
 
 class Runner:
