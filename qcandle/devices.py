@@ -6,9 +6,17 @@ from qcandle.backends.interface import Device
 from qcandle.errors import InputError
 
 DEVICES = {"cpu": "CpuProgram", "numba": "NumbaProgram"}  # in `backends/NAME/program.py`
+_CACHE_TYPES = {"cpu": ("F16", "Q8_0"), "numba": ("F16",)}  # a device may keep more bits than the default asks for
 
 
 def device_named(name: str) -> Device:
     if not isinstance(name, str) or name not in DEVICES:
         raise InputError(f"there is no device {name!r}; the devices are {', '.join(DEVICES)}")
     return getattr(import_module(f"qcandle.backends.{name}.program"), DEVICES[name])
+
+
+def cache_type_named(name: str, device: str) -> str:
+    """In its usual spelling, if that device has it."""
+    if (usual := str(name).upper()) not in _CACHE_TYPES[device]:
+        raise InputError(f"the {device} device has no cache type {name!r}; it has {', '.join(_CACHE_TYPES[device])}")
+    return usual

@@ -53,6 +53,7 @@ class Settings(NamedTuple):
     threads: int
     mmap: bool  # use the tensors where they are, instead of a copy
     progress: Progress
+    cache_type: str = "F16"  # one that `devices` lists for the device
 
 
 class Program(Protocol):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from qcandle.backends.cpu.fused import Attention
 from qcandle.backends.interface import Settings
+from qcandle.errors import InputError
 from qcandle.graph.operations import Heads, MemorySlot, StateSlot
 from qcandle.graph.values import Value
 from qcandle.integers import ceil_div, round_up
@@ -29,9 +30,17 @@ PLACE = np.dtype([("start", "i8"), ("table", "i8"), ("state", "i8")])
 Place = Annotated[Any, Array(PLACE, 1)]
 
 
-def head_layout(size: int, value_size: int) -> np.dtype[np.void]:
-    """One key-value head's part of a segment. Keys are transposed, so that a lane is a position."""
-    return np.dtype([("keys", "f2", (size, SEGMENT)), ("values", "f2", (SEGMENT, value_size))])
+def head_layout(size: int, value_size: int, cache_type: str) -> np.dtype[np.void]:
+    """One key-value head's part of a segment. Keys are transposed, so that a lane is a position.
+
+    In Q8_0 a lane holds two neighbouring terms of its sum: dimensions of a key, or positions of a value.
+    """
+    if cache_type == "F16":
+        return np.dtype([("keys", "f2", (size, SEGMENT)), ("values", "f2", (SEGMENT, value_size))])
+    if size % 2:
+        raise InputError(f"a {cache_type} cache needs heads of an even size, and this model's have {size}")
+    codes = [("keys", "i1", (size // 2, SEGMENT, 2)), ("values", "i1", (SEGMENT // 2, value_size, 2))]
+    return np.dtype([*codes, ("key_scales", "f4", (SEGMENT,)), ("value_scales", "f4", (SEGMENT,))])
 
 
 def segments_in(positions: Any) -> Any:
@@ -80,6 +89,7 @@ class Layout:
 
     def __init__(self, order: Sequence[Value], settings: Settings) -> None:
         """`order` has every value of a fused graph."""
+        self.cache_type = settings.cache_type
         readers = defaultdict[MemorySlot, set[_Window]](set)
         for value in order:
             if isinstance(value, Attention):
@@ -91,7 +101,7 @@ class Layout:
             index = kinds.index(frozenset(windows))
             shelf = self.shelves[index]
             self.memories[slot] = SlotPlace(index, len(kinds), shelf.segment_bytes)
-            shelf.segment_bytes += slot.heads * head_layout(slot.size, slot.value_size).itemsize
+            shelf.segment_bytes += slot.heads * head_layout(slot.size, slot.value_size, self.cache_type).itemsize
 
         self.offsets: dict[StateSlot, int] = {}  # in bytes
         self.state_bytes = 0
@@ -149,10 +159,10 @@ class Cache:
         return twin
 
 
-def cached_head(place: View, segment: Vec, slot: SlotPlace, head: Vec, heads: Heads) -> View:
+def cached_head(place: View, segment: Vec, slot: SlotPlace, head: Vec, heads: Heads, cache_type: str) -> View:
     """Inside a kernel: a record of `head_layout`."""
     address = view_at(place.table[0], np.int64, (1,))[segment * slot.shelves + slot.shelf]
-    return view_at(address + slot.offset, head_layout(heads.size, heads.value_size), (1,)).at(head)
+    return view_at(address + slot.offset, head_layout(heads.size, heads.value_size, cache_type), (1,)).at(head)
 
 
 def cached_state(place: View, offset: Vec, *shape: int) -> View:

@@ -8,6 +8,7 @@ import numpy as np
 
 from qcandle.backends.cpu.cache import SEGMENT, Place, SlotPlace, cached_head, segments_in
 from qcandle.backends.cpu.fused import Attention, Store
+from qcandle.backends.cpu.layers.cache_types import CACHE_TYPES
 from qcandle.backends.cpu.layers.heads import HeadShape, RawHeads
 from qcandle.backends.cpu.layers.sharing import ByKeys, ByQueries, best_sharing
 from qcandle.backends.cpu.layers.softmax import Query, attend_segment, clear, merge, partial_dtype
@@ -18,12 +19,11 @@ from qcandle.integers import ceil_div
 from qcandle.kernels.arguments import Array, Integer, Real, Rows, Vector
 from qcandle.kernels.control import loop, when
 from qcandle.kernels.kernel import Task, kernel
-from qcandle.kernels.maths import any_lane, clip, exp, maximum, minimum, sigmoid, to_half
-from qcandle.kernels.memory import View, local, span
-from qcandle.kernels.vector import Vec, where
+from qcandle.kernels.maths import exp, maximum, minimum, sigmoid
+from qcandle.kernels.memory import span
+from qcandle.kernels.vector import Vec
 from qcandle.quant.format import GROUP
 
-_LARGEST_HALF = 65504.0
 _NO_WINDOW = 1 << 30
 
 _Partials = Annotated[Any, Array(np.void, 3)]  # (slots, tokens, query heads) of `partial_dtype`
@@ -67,17 +67,6 @@ class _Reader(NamedTuple):
         return segments_in(self.position(token) + 1)
 
 
-def _put(cached: View, index: Vec, key: Vec, value: Vec) -> None:
-    """A NaN goes into the key alone. A hidden position's value is still multiplied, by zero, so it must be finite."""
-    is_nan = value.differs(value)
-    key = where(any_lane(is_nan), np.nan, key)
-    value = where(is_nan, 0.0, value)
-    column = local(np.float16, key.lanes)
-    column[:], cached.values[index, :] = (to_half(clip(x, -_LARGEST_HALF, _LARGEST_HALF)) for x in (key, value))
-    for dimension in loop(key.lanes):
-        cached.keys[dimension, index] = column[dimension]
-
-
 @kernel
 def _write(
     unit: Vec,
@@ -89,20 +78,22 @@ def _write(
     heads: Heads,
     query_shape: HeadShape,
     key_shape: HeadShape,
+    cache_type: str,
 ) -> None:
     """For one key-value head and a few tokens: prepare the queries, and put the keys and values in the cache."""
     head = unit % heads.key_value
-    size = heads.size
+    writer = CACHE_TYPES[cache_type]
     for token in loop(*unit_tokens(unit // heads.key_value, tokens)):
         if queries:
             for query in loop(head * heads.group, (head + 1) * heads.group):
                 prepared = queries.raw.prepared(token, query, query_shape)
-                queries.out[token, span(query * size, size)] = prepared * queries.scales[token]
+                writer.put_query(queries.out[token].skip(query * heads.size), prepared * queries.scales[token])
         if keys:
             position = keys.place.start[0] + token
-            cached = cached_head(keys.place, position // SEGMENT, keys.slot, head, heads)
+            cached = cached_head(keys.place, position // SEGMENT, keys.slot, head, heads, cache_type)
             key = keys.raw.prepared(token, head, key_shape)
-            _put(cached, position % SEGMENT, key, keys.values[token, span(head * heads.value_size, heads.value_size)])
+            value = keys.values[token, span(head * heads.value_size, heads.value_size)]
+            writer.put(cached, position % SEGMENT, key, value)
 
 
 @kernel
@@ -116,6 +107,7 @@ def _attend(
     *,
     heads: Heads,
     sharing: ByQueries | ByKeys,
+    cache_type: str,
 ) -> None:
     head, part = unit // parts, unit % parts
     first_row, end_row = sharing.rows(part, reader.queries.shape[0] * heads.group)
@@ -131,14 +123,14 @@ def _attend(
         return Query(reader.queries[token].skip(own * heads.size), too_old, newest, unfinished)
 
     for segment in loop(*sharing.segments(part, parts, first, end)):
-        cached = cached_head(reader.place, segment, reader.slot, head, heads)
-        upcoming = cached_head(reader.place, minimum(segment + 1, end - 1), reader.slot, head, heads)
+        cached = cached_head(reader.place, segment, reader.slot, head, heads, cache_type)
+        upcoming = cached_head(reader.place, minimum(segment + 1, end - 1), reader.slot, head, heads, cache_type)
         with when(sharing.opens_slot(segment, first)):
             for row in loop(first_row, end_row):
                 clear(query(row, segment).partial)
         for row in loop(first_row, end_row, sharing.tile):
             count = minimum(sharing.tile, end_row - row)
-            attend_segment(lambda r: query(row + r, segment), count, sharing.tile, cached, upcoming, cap)
+            attend_segment(lambda r: query(row + r, segment), count, sharing.tile, cached, upcoming, cap, cache_type)
 
 
 def _heads_in_unit(heads: Heads) -> int:
@@ -196,7 +188,8 @@ def _writing(step: Step, value: Store | Attention, heads: Heads, text: Text, out
     if value.keys is not None:
         raw = RawHeads.of(step, step[value.keys][text.rows], value.key_preparation, text.table_rows)
         keys = _Keys(raw, step[value.values][text.rows], text.place, step.layout.memories[value.slot])
-    task = _write(text.tokens, queries, keys, heads=heads, query_shape=query_shape, key_shape=key_shape)
+    shapes = {"heads": heads, "query_shape": query_shape, "key_shape": key_shape}
+    task = _write(text.tokens, queries, keys, **shapes, cache_type=step.layout.cache_type)
     return task, token_units(text.tokens) * heads.key_value
 
 
@@ -224,7 +217,9 @@ def attend(step: Step, value: Attention) -> None:
         slots = sharing.slots(step.shape.segments)
         partials = plan.scratch(("partials", index), partial_dtype(heads.value_size), slots, text.tokens, heads.query)
         parts = sharing.parts(text.tokens * heads.group, plan.threads)
-        task = _attend(reader, value.cap, partials, parts, heads=heads, sharing=sharing)
+        task = _attend(
+            reader, value.cap, partials, parts, heads=heads, sharing=sharing, cache_type=step.layout.cache_type
+        )
         attends.append((task, parts * heads.key_value))
 
         gate = of_text(step[value.gate], text)

@@ -4,23 +4,23 @@ Each segment gets a fresh softmax, and a query's segments are merged in ascendin
 zeros. So a query's result does not depend on which other queries are computed beside it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from qcandle.backends.cpu.cache import SEGMENT
+from qcandle.backends.cpu.layers.cache_types import CACHE_TYPES
 from qcandle.kernels import target
 from qcandle.kernels.control import loop, when
-from qcandle.kernels.maths import exp, fma, from_half, largest, maximum, minimum, soft_cap, total
+from qcandle.kernels.maths import exp, fma, largest, maximum, minimum, soft_cap, total
 from qcandle.kernels.memory import Int, View, local, span
 from qcandle.kernels.vector import Vec, concatenate, constant, where
 
 MOST_ROWS = 6  # queries in a register tile
 _HIDDEN = -1e30
 _NO_PEAK = -1e29  # above _HIDDEN, so that a wholly hidden segment has no weight
-_UNROLL = 2
 
 
 class Query(NamedTuple):
@@ -60,27 +60,20 @@ def merge(into: View, other: View) -> None:
     into.values[:] = _blend(into.values[:], other.values[:], factors)
 
 
-def _multiply(left: list[View], right: View, depth: Int, columns: span, upcoming: View) -> list[Vec]:
-    """For each row of `left`, the sum over i of row[i] * right[i, columns], which are float16."""
-    sums = local(np.float32, len(left), columns.lanes)
-    for row in range(len(left)):
-        sums[row, :] = 0.0
-    for start in loop(0, depth, _UNROLL):
-        upcoming.prefetch(
-            (columns.start * right.shape[0] + start * columns.lanes) * 2, _UNROLL * columns.lanes * 2, level=2
-        )
-        for i in range(_UNROLL):
-            widened = from_half(right[start + i, columns])
-            for row, factors in enumerate(left):
-                sums[row, :] = fma(widened, factors[start + i], sums[row, :])
-    return [sums[row, :] for row in range(len(left))]
+def _spans(size: int, width: int) -> Iterator[span]:
+    """A loop over the whole ones, and then the rest."""
+    rest = size % width
+    if size > rest:
+        yield from (span(start, width) for start in loop(0, size - rest, width))
+    if rest:
+        yield span(size - rest, rest)
 
 
 def attend_segment(
-    query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None
+    query: Callable[[Int], Query], count: Vec, rows: int, cached: View, upcoming: View, cap: Vec | None, cache_type: str
 ) -> None:
     """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
-    size = cached.keys.shape[0]
+    products = CACHE_TYPES[cache_type]
     value_size = cached.values.shape[1]
     width = target.current().lanes * target.current().registers // 8
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
@@ -89,7 +82,7 @@ def attend_segment(
     factors = local(np.float32, rows, 2)
     with when(visible > 0):
         for key in loop(0, visible, width):
-            sums = _multiply([q.vector for q in tile], cached.keys, size, span(key, width), cached.values)
+            sums = products.scores([q.vector for q in tile], cached, span(key, width))
             for row in range(rows):
                 scores[row, span(key, width)] = sums[row]
         for index in loop(count):
@@ -98,11 +91,11 @@ def attend_segment(
             is_seen = (key > too_old.astype(np.int32)) & (key <= last_key.astype(np.int32))
             seen = where(is_seen, scores[index, :] if cap is None else soft_cap(scores[index, :], cap), _HIDDEN)
             peak = maximum(_NO_PEAK, largest(seen))
-            scores[index, :] = weights = exp(seen - peak)
+            weights = exp(seen - peak)
+            products.put_weights(scores[index], weights, cached)
             factors[index, :] = _merge_totals(partial, peak, total(weights))
-        for dimension in range(0, value_size, width):
-            columns = span(dimension, min(width, value_size - dimension))
-            sums = _multiply([scores[row] for row in range(rows)], cached.values, visible, columns, upcoming.keys)
+        for columns in _spans(value_size, width):
+            sums = products.mixed([scores[row] for row in range(rows)], cached, visible, columns, upcoming)
             for row, (*_, partial) in enumerate(tile):
                 with when(count > row):
                     partial.values[columns] = _blend(partial.values[columns], sums[row], factors[row, :])
