@@ -32,6 +32,7 @@ class Described:
     keys: dict[str, Any]  # GGUF's
     own_keys: dict[str, Any] = field(default_factory=dict)
     around: dict[str, int] = field(default_factory=dict)  # the "bos" and "eos" that it puts around a text
+    merges: list[str] = field(default_factory=list)
 
 
 def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

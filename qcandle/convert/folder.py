@@ -8,7 +8,8 @@ import numpy as np
 from safetensors import SafetensorError
 
 from qcandle.convert import layout, rerankers
-from qcandle.convert.families import translate
+from qcandle.convert.drafts import with_draft_layers
+from qcandle.convert.families import text_config, translate
 from qcandle.convert.modules import check_inputs, pooled, read_modules
 from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
@@ -52,7 +53,7 @@ def _sampling_defaults(generation: Settings) -> dict[str, Any]:
 def _converted(folder: Path) -> ModelFile:
     if not (folder / layout.CONFIG).exists():
         raise MissingError(f"{folder} has no {layout.CONFIG}")
-    config = Settings.read(folder / layout.CONFIG)
+    config = text_config(Settings.read(folder / layout.CONFIG))
     generation = Settings.read(folder / "generation_config.json")
     modules = read_modules(folder)
     translation = pooled(translate(config), modules)
@@ -63,13 +64,15 @@ def _converted(folder: Path) -> ModelFile:
     stored = Weights()
     for shard in layout.weight_files(folder):
         stored |= read_weights(folder / shard)
+    translation, stored = with_draft_layers(translation, stored)
     weights = translation.weights(stored)
     is_tied = config.get("tie_word_embeddings", bool, translation.is_tied)
     predicts_tokens = translation.is_causal and not modules.pooling and "cls.output.weight" not in weights
     weights = _with_both_ends(weights, needs_head=predicts_tokens and not is_tied)
 
     metadata = translation.metadata() | _sampling_defaults(generation)
-    metadata |= vocabulary_metadata(folder, weights["token_embd.weight"].shape[0], config, generation)
+    size = weights["token_embd.weight"].shape[0]
+    metadata |= vocabulary_metadata(folder, size, config, generation, is_gemma4=translation.architecture == "gemma4")
     if modules.pooling:
         check_inputs(folder, is_lowercased=metadata.get(PREFIX + "normalizer.lowercase", False))
     if is_reranker:

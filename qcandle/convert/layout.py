@@ -16,7 +16,7 @@ INPUT_SETTINGS = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
 _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 _DESCRIPTIONS = (
-    *(CONFIG, "generation_config.json", "chat_template.jinja"),
+    *(CONFIG, "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *(*TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *(MODULES, INPUT_SETTINGS, PROMPTS),
 )

@@ -69,6 +69,12 @@ class Settings:
         is_right = (type(value) is int or type(value) is float) and above < value <= _MAX_NUMBER
         return self._checked(key, default, is_right, f"a number above {above:g}")
 
+    def numbers(self, key: str, length: int) -> list[float]:
+        values: list[float] = self.get(key, list)
+        is_right = len(values) == length and all(type(v) in (int, float) and 0 < v <= _MAX_NUMBER for v in values)
+        self._checked(key, REQUIRED, is_right, f"{length} numbers above 0")
+        return values
+
     def ids(self, key: str) -> list[int]:
         value = self.values.get(key)
         ids = value if isinstance(value, list) else [] if value is None else [value]

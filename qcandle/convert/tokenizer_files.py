@@ -48,6 +48,8 @@ def read_sentence_piece(path: Path, settings: Settings) -> Described:
 
 def _read_spaces(described: Described, normalizers: list[dict[str, Any]], splits: list[dict[str, Any]]) -> None:
     """Llama's kind marks spaces in a normalizer, or else in a pre-tokenizer that adds one less often."""
+    if _REPLACE_SPACES in normalizers:  # Gemma's then splits at the spaces, of which none is left
+        splits = [step for step in splits if step.get("pattern") != _REPLACE_SPACES["pattern"] or step["invert"]]
     for step in normalizers:
         if step not in (_PREPEND_SPACE, _REPLACE_SPACES):
             raise unsupported("normalizer", step)
@@ -111,7 +113,7 @@ def _read_byte_pairs(file: Settings, tokenizer: Any) -> Described:
         token: Token(piece, TokenType.BYTE if piece in bytes_ else TokenType.NORMAL, scores.get(piece, NEVER_MERGED))
         for piece, token in model.get("vocab", dict).items()
     }
-    described = Described(tokens, {})
+    described = Described(tokens, {}, merges=[" ".join(merge) for merge in merges])
 
     normalizers = list(steps(file.values.get("normalizer")))
     if _NFC in normalizers:
@@ -124,7 +126,7 @@ def _read_byte_pairs(file: Settings, tokenizer: Any) -> Described:
         raise unsupported("normalizer", normalizers[0])
     else:
         pre = _splitting_name(file, tokenizer)
-        described.keys |= {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
+        described.keys |= {"model": "gpt2", "pre": pre, "merges": described.merges}
     return described
 
 

@@ -13,7 +13,9 @@ from qcandle.errors import FormatError
 Edit = Callable[[Weights], Weights]
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta|nomic_bert)\.)+")
+_OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
 _LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d+)\.(.+)")
+_EXPERT = re.compile(r"(.*experts\.)(\d+)(\..+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
 
 
@@ -25,7 +27,7 @@ class Pooling(Enum):
 class Translation:
     architecture: str
     keys: dict[str, Any]  # without the architecture's prefix
-    names: Mapping[str, str]  # without wrappers or a layer's prefix; a module's name serves for its weight and bias
+    names: Mapping[str, str]  # without wrappers or a layer's prefix; a module's serves for its weight and bias
     edits: Sequence[Edit] = ()  # in order, on GGUF's names
     unused: str = r"rotary_emb\.inv_freq"  # a pattern in the names of tensors that are left out
     is_tied: bool = False  # where the config does not say
@@ -54,7 +56,7 @@ class Translation:
     def weights(self, stored: Weights) -> Weights:
         weights = Weights()
         for key, weight in stored.items():
-            if re.search(self.unused, key):
+            if re.search(self.unused, key) or _OTHER_SENSES.match(key):
                 continue
             if weight.dtype not in DTYPES:
                 raise FormatError(
@@ -75,6 +77,9 @@ class Translation:
         return f"blk.{layer[1]}.{name}" if name and int(layer[1]) < self.keys["block_count"] else None
 
     def _name_in_layer(self, key: str) -> str | None:
+        if expert := _EXPERT.fullmatch(key):
+            name = self._name_in_layer(f"{expert[1]}{{}}{expert[3]}")
+            return name and name.format(expert[2])
         module, _, suffix = key.rpartition(".")
         if module in self.names and suffix in _SUFFIXES:
             return f"{self.names[module]}.{_SUFFIXES[suffix]}"

@@ -8,9 +8,20 @@ from qcandle.convert.encoder_tokenizers import marking_starts
 from qcandle.convert.settings import Settings
 from qcandle.convert.tokenizer_files import read_json, read_sentence_piece
 from qcandle.errors import FormatError
+from qcandle.text.sentence_piece import SPACE
 from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, TokenType
 
 _END_NAMES = ("eos", "eot", "eom")
+# Special in its tokenizer, but an answer's reasoning and tool calls cannot be found without them.
+_SHOWN_IN_GEMMA4 = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def _text(named: Any) -> Any:
@@ -60,7 +71,10 @@ def _special_ids(
 
 def _templates(folder: Path, settings: Settings) -> dict[str, str]:
     own_file = folder / "chat_template.jinja"
-    found = own_file.read_text(encoding="utf-8") if own_file.exists() else settings.values.get("chat_template") or []
+    stated = settings.values.get("chat_template") or Settings.read(folder / "chat_template.json").values.get(
+        "chat_template"
+    )
+    found = own_file.read_text(encoding="utf-8") if own_file.exists() else stated or []
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
     return {f"tokenizer.chat_template.{name}".removesuffix(".default"): source for name, source in named.items()}
 
@@ -73,12 +87,41 @@ def _described(folder: Path, settings: Settings) -> Described:
     raise FormatError(f"{folder} has neither tokenizer.json nor tokenizer.model")
 
 
-def vocabulary_metadata(folder: Path, size: int, config: Settings, generation: Settings) -> dict[str, Any]:
+def _is_marks(token: Token) -> bool:
+    """Gemma has runs of spaces as added tokens, written with marks."""
+    return token.type == TokenType.USER_DEFINED and not token.text.strip(SPACE)
+
+
+def _spell_spaces(described: Described) -> None:
+    """GGUF looks for added tokens in the plain text."""
+    for index, token in described.tokens.items():
+        if _is_marks(token):
+            described.tokens[index] = token._replace(text=token.text.replace(SPACE, " "))
+
+
+def _as_gemma4(described: Described) -> None:
+    """It keeps its merges, and always gets a BOS, which some of its tokenizer files leave to the chat template."""
+    described.keys |= {"model": "gemma4", "merges": described.merges, "add_bos_token": True}
+    for index, token in described.tokens.items():
+        if token.text in _SHOWN_IN_GEMMA4:
+            described.tokens[index] = token._replace(type=TokenType.USER_DEFINED)
+        elif _is_marks(token):
+            described.tokens[index] = token._replace(type=TokenType.NORMAL)
+
+
+def vocabulary_metadata(
+    folder: Path, size: int, config: Settings, generation: Settings, *, is_gemma4: bool = False
+) -> dict[str, Any]:
     """`size` is the number of embeddings. An added token beyond them cannot be fed, so its text stays text."""
     stated = Settings.read(folder / "tokenizer_config.json")
     settings = Settings(Settings.read(folder / "special_tokens_map.json").values | stated.values, stated.place)
     described = _described(folder, settings)
     _add_listed_tokens(folder, described.tokens, settings)
+    if described.keys["model"] == "llama" and not described.keys["add_space_prefix"]:
+        if is_gemma4 and described.merges:
+            _as_gemma4(described)
+        else:
+            _spell_spaces(described)
     if any(token >= size and entry.type == TokenType.NORMAL for token, entry in described.tokens.items()):
         raise FormatError(f"the tokenizer has {len(described.tokens)} tokens, but the model has embeddings for {size}")
     tokens = [described.tokens.get(t) or Token(f"[PAD{t}]", TokenType.UNUSED, NEVER_MERGED) for t in range(size)]
@@ -93,6 +136,8 @@ def vocabulary_metadata(folder: Path, size: int, config: Settings, generation: S
         if name not in described.around and (flag := settings.get(f"add_{name}_token", bool, None)) is not None:
             keys[f"add_{name}_token"] = flag
     keys |= _special_ids(texts, described.around, settings, config, generation)
+    if suppressed := [token for token in generation.ids("suppress_tokens") if 0 <= token < size]:
+        keys["suppress_tokens"] = suppressed
     own_keys = dict(described.own_keys)
     for name in FLAGS:
         if flagged := [index for index, token in enumerate(tokens) if name in token.flags]:

@@ -29,6 +29,20 @@ class Weight:
         array = np.asarray(values, np.float32)
         return cls("F32", array.shape, lambda: array)
 
+    @classmethod
+    def stacked(cls, parts: Sequence["Weight"]) -> "Weight":
+        """Along a new first axis."""
+        dtype = parts[0].dtype
+        shape = (len(parts), *parts[0].shape)
+
+        def load() -> NDArray[Any]:
+            whole = np.empty(shape, DTYPES[dtype])
+            for index, part in enumerate(parts):
+                whole[index] = part.load()
+            return whole
+
+        return cls(dtype, shape, load)
+
     def mapped(self, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Weight":
         """Other values, computed and kept in float32."""
         return Weight("F32", self.shape, lambda: np.asarray(function(self.load().astype(np.float32)), np.float32))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import references
-from support.checkpoints import write_checkpoint
+from support.checkpoints import converted, write_checkpoint
 
 import qcandle
 from qcandle import QcandleError
@@ -22,11 +22,6 @@ IDS = np.random.default_rng(0).integers(0, 256, 200).tolist()
 def layers(folder, variant="llama", **config):
     write_checkpoint(folder, variant, **config)
     return read_config(open_folder(folder).metadata).layers
-
-
-def converted(folder):
-    file = open_folder(folder)
-    return qcandle.save(folder / "m.gguf", file.tensors, file.metadata)[0]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +72,23 @@ def test_yarn(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         (MISTRAL | {"sliding_window": 9, "layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function"),
+        ({"model_type": "bert", "hidden_act": "relu"}, "hidden_act"),
+        ({"model_type": "bert", "position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"model_type": "bert", "is_decoder": True}, "is_decoder"),
+        ({"model_type": "nomic_bert", "moe_every_n_layers": 2}, "moe_every_n_layers"),
+        ({"model_type": "nomic_bert", "rotary_emb_fraction": 0}, "rotary_emb_fraction"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "llama"}}, "text_config.model_type"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "rope_parameters": YARN}, "rope_parameters"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "su", "long_factor": [1]}}, "rope_scaling.long_factor"),
+        ({"model_type": "qwen3_moe"}, "norm_topk_prob is false"),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": True, "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_5_text", "linear_value_head_dim": 64}, "linear_value_head_dim"),
+        ({"model_type": "granitemoe", "num_local_experts": 2, "num_experts_per_tok": 3}, "num_experts_per_tok"),
     ],
 )
 def test_what_cannot_be_applied_is_named(tmp_path, config, saying):

@@ -67,6 +67,10 @@ def sizes(config: Settings) -> dict[str, Any]:
     }
 
 
+def all_but_every(period: int, config: Settings) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(layer_count(config))]
+
+
 def layers_of(kind: str, config: Settings, usual: Sequence[bool]) -> list[bool]:
     """Which layers are of that kind, and not plain attention. `usual` is for a config that does not list them."""
     kinds = config.get("layer_types", list, [kind if flag else FULL for flag in usual])
@@ -94,6 +98,11 @@ def adjacent_pairs(config: Settings) -> Edit:
         return weight.reordered(np.arange(weight.shape[0]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
 
     return change(r"\.attn_[qk]\.", interleaved)
+
+
+def add_one(pattern: str) -> Edit:
+    """To the weights of norms that multiply by 1 + weight."""
+    return change(pattern, lambda weight: weight.mapped(lambda values: 1 + values))
 
 
 def no_denied_biases(config: Settings) -> Edit:
