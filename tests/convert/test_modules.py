@@ -1,0 +1,117 @@
+"""What makes a checkpoint an embedding model or a reranker is kept, or refused by name."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import save_file
+from support.checkpoints import converted, write_checkpoint, write_json, write_modules
+
+import qcandle
+from qcandle import QcandleError
+from qcandle.convert.folder import open_folder
+
+MEAN = ("Pooling", {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": False})
+DENSE = {
+    "in_features": 96,
+    "out_features": 96,
+    "bias": False,
+    "activation_function": "torch.nn.modules.linear.Identity",
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "pooling"),
+    [
+        (MEAN[1], "mean"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, "cls"),
+        ({"pooling_mode_lasttoken": True, "include_prompt": True}, "last"),
+        ({"pooling_mode": "lasttoken"}, "last"),
+    ],
+)
+def test_the_pooling_is_the_default(tmp_path, settings, pooling):
+    write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=False)  # and yet it has no head, nor needs one
+    write_modules(tmp_path, ("Pooling", settings), ("Normalize", {}))
+    model = qcandle.load(converted(tmp_path))
+    agreeing = [p for p in ("mean", "cls", "last") if np.array_equal(model.embed("abc"), model.embed("abc", pooling=p))]
+    assert agreeing == [pooling]
+
+
+@pytest.mark.parametrize(
+    ("modules", "saying"),
+    [
+        ([("Pooling", {"pooling_mode_max_tokens": True})], "1_Pooling/config.json: the pooling is max_tokens"),
+        ([("Pooling", MEAN[1] | {"pooling_mode_cls_token": True})], "mean_tokens and cls_token"),
+        ([("Pooling", {"pooling_mode": "weightedmean"})], "weightedmean"),
+        ([("Pooling", {})], "the pooling is missing"),
+        ([("Pooling", MEAN[1] | {"include_prompt": False})], "include_prompt is false"),
+        ([MEAN, ("LayerNorm", {})], "models.LayerNorm"),
+        ([MEAN, MEAN], "models.Pooling"),
+        ([("Dense", DENSE), MEAN], "models.Dense"),
+        ([MEAN, ("Normalize", {}), ("Dense", DENSE)], "models.Dense"),
+        ([MEAN, ("Dense", DENSE)], "has a Dense module"),
+        ([MEAN, ("Dense", DENSE | {"bias": True})], "2_Dense/config.json: bias"),
+        ([MEAN, ("Dense", DENSE | {"activation_function": None})], "activation_function is .*Tanh"),
+        ([("LogitScore", {"true_token_id": 1, "false_token_id": 2})], "LogitScore"),
+    ],
+)
+def test_a_module_that_cannot_be_kept_is_named(tmp_path, modules, saying):
+    write_checkpoint(tmp_path)
+    write_modules(tmp_path, *modules)
+    for folder in tmp_path.glob("*_Dense"):
+        save_file({"linear.weight": np.eye(96, dtype="f4")}, folder / "model.safetensors")
+    with pytest.raises(QcandleError, match=saying):
+        open_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "saying"),
+    [
+        ("modules.json", {"type": "Pooling"}, "must hold a list"),
+        ("modules.json", [{"type": "Pooling", "path": "../other"}], "no folder of the checkpoint"),
+        ("modules.json", [{"type": "Pooling", "path": "9_Pooling"}], "has no 9_Pooling/config.json"),
+        ("modules.json", [{"type": "Transformer", "path": "0_Other"}], "0_Other"),
+        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "q", "prompts": {"q": "q: "}}, "default_prompt"),
+    ],
+)
+def test_so_is_a_file_that_cannot_be_followed(tmp_path, file, content, saying):
+    write_checkpoint(tmp_path)
+    write_modules(tmp_path, MEAN)
+    write_json(tmp_path / file, content)
+    with pytest.raises(QcandleError, match=saying):
+        open_folder(tmp_path)
+
+
+def test_another_pooling_is_converted_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("qcandle.convert.sources.cache_folder", lambda: tmp_path / "cache")
+    write_checkpoint(tmp_path / "hf")
+    write_modules(tmp_path / "hf", MEAN)
+    before = qcandle.load(tmp_path / "hf").metadata["llama.pooling_type"]
+    write_json(tmp_path / "hf/1_Pooling/config.json", {"pooling_mode": "cls"})
+    assert (before, qcandle.load(tmp_path / "hf").metadata["llama.pooling_type"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "title", "is_reranker"),
+    [
+        ("Qwen3-Reranker-0.6B", None, True),
+        ("models--Qwen--Qwen3-Reranker-4B/snapshots/abc", None, True),
+        ("mine", "# Qwen3-Reranker-8B", True),
+        ("Qwen3-Reranker/chat", "# Qwen3-0.6B\n\nSee also\n# Qwen3-Reranker-8B", False),
+    ],
+)
+def test_a_qwen3_reranker_is_known_by_its_name(tmp_path, path, title, is_reranker):
+    folder = tmp_path / path
+    _, tensors = write_checkpoint(folder, "qwen3")
+    described = json.loads((folder / "tokenizer.json").read_text())
+    described["added_tokens"] = []
+    described["model"]["vocab"] |= {"no": 260, "yes": 261}
+    tokenizers.Tokenizer.from_str(json.dumps(described)).save(str(folder / "tokenizer.json"))
+    if title:
+        (folder / "README.md").write_text(f"---\nlicense: mit\n---\n{title}\n")
+    file = open_folder(folder)
+    assert ("cls.output.weight" in file.tensors, "qwen3.pooling_type" in file.metadata) == (is_reranker, is_reranker)
+    if is_reranker:
+        np.testing.assert_array_equal(file.tensors["cls.output.weight"], tensors["token_embd.weight"][[261, 260]])
