@@ -25,6 +25,7 @@ class RopeConfig:
     scale: float = 1.0  # positions are divided by it
     yarn: Yarn | None = None
     magnitude: float = 1.0
+    takes_factors: bool = True  # those of `Rope`, if the file has them
 
     def frequencies(self) -> NDArray[np.float64]:
         """Radians per position, for each pair."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from qcandle.graph.operations import DeltaShape, Function, Gating, Heads
+from qcandle.graph.operations import DeltaShape, Function, Gating, Groups, Heads, ScanShape
 from qcandle.graph.rope import RopeConfig
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ class Mixer(Enum):
     ATTENTION = auto()
     SHORT_CONVOLUTION = auto()
     DELTA_RULE = auto()
+    STATE_SPACE = auto()
+    NONE = auto()
 
 
 class QueryKeyNorm(Enum):
@@ -36,6 +38,9 @@ class LayerConfig:
     rope: RopeConfig | None
     window: int | None = None
     mixer: Mixer = Mixer.ATTENTION
+    heads: Heads | None = None  # if they are not the model's, as in the next
+    experts_used: int | None = None
+    memory_of: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
 
 
 @dataclass(frozen=True)
@@ -68,25 +73,33 @@ class Config:
     query_sharpening: float = 0.0
 
     activation: Function = "silu"
+    up_activation: Function | None = None  # of what the experts' gate multiplies
     gated: bool = True
     experts: int = 0
     experts_used: int = 0
     expert_scale: float = 1.0
     expert_gating: Gating = "softmax"
     normalize_experts: bool = True
+    expert_groups: Groups | None = None
     dense_layers: int = 0  # the first so many have no experts
 
     convolution_length: int = 0
     delta: DeltaShape | None = None
+    scan: ScanShape | None = None
 
     ffn_norm_name: str = "ffn_norm"
     output_norm_name: str = "output_norm"
     draft_layers: int = 0  # that follow the model's own in the file, for an engine that drafts tokens with them
 
-    @property
-    def attention_layers(self) -> int:
-        return sum(layer.mixer is Mixer.ATTENTION for layer in self.layers)
+    def of_layer(self, index: int) -> Config:
+        layer = self.layers[index]
+        if not (layer.heads or layer.experts_used):
+            return self
+        return replace(self, heads=layer.heads or self.heads, experts_used=layer.experts_used or self.experts_used)
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self.attention_layers * self.heads.key_value * self.heads.size * 4 if self.causal else 0
+        """In float16, while no layer's window is full."""
+        remembering = [layer for layer in self.layers if layer.mixer is Mixer.ATTENTION and layer.memory_of is None]
+        each = (layer.heads or self.heads for layer in remembering if self.causal)
+        return sum(2 * heads.key_value * (heads.size + heads.value_size) for heads in each)

@@ -53,19 +53,24 @@ class Decoder:
         return x + self._feed_forward(self._before_branch(self.config.ffn_norm_name, x, weights), weights, index)
 
     def _mix(self, x: Value, weights: Weights, index: int) -> Value:
-        layer = self.config.layers[index]
-        match layer.mixer:
+        match self.config.layers[index].mixer:
             case Mixer.ATTENTION:
-                x = mixers.attention(x, weights, self.config, self._ropes[layer.rope], layer.window)
+                x = self._attention(x, weights, index)
             case Mixer.SHORT_CONVOLUTION:
                 x = mixers.short_convolution(x, weights, self.config)
             case Mixer.DELTA_RULE:
                 x = mixers.gated_delta_net(x, weights, self.config)
+            case Mixer.STATE_SPACE:
+                x = mixers.state_space(x, weights, self.config)
         return self._after_branch("post_attention_norm", x, weights)
+
+    def _attention(self, x: Value, weights: Weights, index: int) -> Value:
+        layer = self.config.layers[index]
+        return mixers.attention(x, weights, self.config.of_layer(index), self._ropes[layer.rope], layer.window)
 
     def _feed_forward(self, x: Value, weights: Weights, index: int) -> Value:
         if self.config.experts and index >= self.config.dense_layers:
-            x = feed_forward.mixture_of_experts(x, weights, self.config)
+            x = feed_forward.mixture_of_experts(x, weights, self.config.of_layer(index))
         else:
             x = feed_forward.dense(x, weights, self.config)
         return self._after_branch("post_ffw_norm", x, weights)
@@ -98,7 +103,8 @@ class Decoder:
             names = ["rope_freqs.weight"] * 2
         plain = rope.frequencies()
         short, long = (
-            plain * (1 / weights.constants(name, len(plain))) if name in weights else plain for name in names
+            plain * (1 / weights.constants(name, len(plain))) if rope.takes_factors and name in weights else plain
+            for name in names
         )
         return Rope(rope, short, long, self.config.original_length)
 

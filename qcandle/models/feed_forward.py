@@ -21,21 +21,41 @@ def dense(x: Value, weights: Weights, config: Config, suffix: str = "") -> Value
 
 
 def mixture_of_experts(x: Value, weights: Weights, config: Config) -> Value:
-    rows = weights.shape("ffn_down_exps.weight")[-1]
-    routes = Route(
-        weights.linear("ffn_gate_inp", x, config.experts),
+    routes = routed(weights.linear("ffn_gate_inp", x, config.experts), weights, config)
+    if "ffn_latent_down.weight" in weights:  # the experts work on a narrower copy of x
+        narrow = weights.linear("ffn_latent_down", x, weights.shape("ffn_latent_down.weight")[0])
+        mixed = weights.linear("ffn_latent_up", mixture(narrow, routes, weights, config), x.width)
+    else:
+        mixed = mixture(x, routes, weights, config)
+    return mixed + _shared_expert(x, weights, config) if "ffn_down_shexp.weight" in weights else mixed
+
+
+def routed(logits: Value, weights: Weights, config: Config) -> Route:
+    return Route(
+        logits,
         config.experts_used,
         config.expert_scale,
         config.expert_gating,
         config.normalize_experts,
         bias=weights.optional("exp_probs_b.bias", config.experts),
+        groups=config.expert_groups,
     )
-    spread = Spread(x, routes)
-    gate = weights.expert_linear("ffn_gate_exps", spread, routes, rows)
+
+
+def mixture(x: Value, routes: Route, weights: Weights, config: Config) -> Value:
+    return Combine(answers(Spread(x, routes), routes, weights, config), routes)
+
+
+def answers(spread: Value, routes: Route, weights: Weights, config: Config) -> Value:
+    """What each spread row's expert makes of it."""
+    rows = weights.shape("ffn_down_exps.weight")[-1]
     up = weights.expert_linear("ffn_up_exps", spread, routes, rows)
-    down = weights.expert_linear("ffn_down_exps", Apply(gate, config.activation) * up, routes, x.width)
-    mixed = Combine(down, routes)
-    return mixed + _shared_expert(x, weights, config) if "ffn_down_shexp.weight" in weights else mixed
+    if config.gated:
+        gate = weights.expert_linear("ffn_gate_exps", spread, routes, rows)
+        hidden = Apply(gate, config.activation) * (Apply(up, config.up_activation) if config.up_activation else up)
+    else:
+        hidden = Apply(up, config.activation)
+    return weights.expert_linear("ffn_down_exps", hidden, routes, spread.width)
 
 
 def _shared_expert(x: Value, weights: Weights, config: Config) -> Value:

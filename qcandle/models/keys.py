@@ -1,13 +1,13 @@
 """Reading an architecture's metadata, with the format's defaults, into the parts of a `Config`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from math import isfinite, log
 from typing import Any
 
 from qcandle.errors import FormatError
 from qcandle.files.values import REQUIRED, setting
-from qcandle.graph.operations import Gating, Heads
+from qcandle.graph.operations import Gating, Groups, Heads
 from qcandle.graph.rope import RopeConfig, Yarn
 from qcandle.models.config import Config, LayerConfig
 
@@ -19,6 +19,14 @@ MAX_COUNT = 1 << 30
 _GATINGS: dict[int, Gating] = {1: "softmax", 2: "sigmoid"}
 
 
+def checked_heads(query: int, key_value: int, size: int, value_size: int) -> Heads:
+    if not (query and key_value) or query % key_value:
+        raise FormatError(f"{query} query heads cannot share {key_value} key-value heads evenly")
+    if size % 2 or not 0 < size <= MAX_HEAD_SIZE or value_size != size:
+        raise FormatError(f"keys and values must have one even size, of at most {MAX_HEAD_SIZE}")
+    return Heads(query, key_value, size)
+
+
 class Keys:
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
         self._metadata = metadata
@@ -27,6 +35,11 @@ class Keys:
         self.layer_count = self.count("block_count", most=MAX_LAYERS) - self.draft_layers
         if self.layer_count < 1:
             raise FormatError("the file has only drafting layers, and no model")
+
+    @property
+    def vocabulary_size(self) -> int:
+        tokens = self._metadata.get("tokenizer.ggml.tokens")
+        return int(self.count("vocab_size", len(tokens) if isinstance(tokens, Sized) else 0))
 
     def raw(self, key: str) -> Any:
         return self._metadata.get(self._prefix + key)
@@ -49,12 +62,23 @@ class Keys:
     def flag(self, key: str, default: bool) -> bool:
         return bool(setting(self._metadata, self._prefix + key, bool, default))
 
-    def gating(self) -> Gating:
-        """For the families that state it. Without a key, it is the sigmoid."""
-        number = self.count("expert_gating_func", 2)
+    def gating(self, default: Gating = "sigmoid") -> Gating:
+        """For the families that state it."""
+        if not (number := self.count("expert_gating_func", 0)):
+            return default
         if number not in _GATINGS:
             raise FormatError(f"{self._prefix}expert_gating_func is {number}; only softmax and sigmoid are supported")
         return _GATINGS[number]
+
+    def expert_groups(self, experts: int, used: int) -> Groups | None:
+        number = self.count("expert_group_count", 1)
+        groups = Groups(number, self.count("expert_group_used_count", number))
+        if not experts or groups.used >= number:
+            return None
+        size = experts // number
+        if experts % number or size < groups.judged_by or groups.used * size < used:
+            raise FormatError(f"cannot choose {used} of {experts} experts within {groups.used} of {number} groups")
+        return groups
 
     def each_layer(self, key: str, default: Any = REQUIRED) -> list[int]:
         """A count that may be an array, with one for each layer."""
@@ -76,6 +100,13 @@ class Keys:
         """Which layers have the sliding window."""
         return self.all_but_every(period, "attention.sliding_window_pattern", "attention.sliding_window_pattern")
 
+    def local_base(self, default: float) -> float:
+        """RoPE's, in those layers."""
+        base = float(self.real("rope.freq_base_swa", default))
+        if base <= 1:
+            raise FormatError(f"{self._prefix}rope.freq_base_swa must be above 1, not {base}")
+        return base
+
     def windows(self) -> list[int | None]:
         """For a family that usually has none. A size alone means nothing: configs state one that they do not use."""
         if not isinstance(self.raw("attention.sliding_window_pattern"), list):
@@ -93,15 +124,18 @@ class Keys:
         if len(query) != 1 or len(key_value) != 1:
             raise FormatError("every attention layer must have the same number of heads")
         size = self.count("attention.key_length", self.count("embedding_length") // max(query))
-        heads = Heads(query.pop(), key_value.pop(), size)
-        if heads.query % heads.key_value:
-            raise FormatError(f"{heads.query} query heads cannot share {heads.key_value} key-value heads evenly")
-        if size % 2 or not 0 < size <= MAX_HEAD_SIZE or self.count("attention.value_length", size) != size:
-            raise FormatError(f"keys and values must have one even size, of at most {MAX_HEAD_SIZE}")
-        return heads
+        return checked_heads(query.pop(), key_value.pop(), size, self.count("attention.value_length", size))
 
-    def rope(self, *, half_split: bool) -> RopeConfig:
-        size = self.heads().size
+    def recurrent_heads(self) -> tuple[int, int]:
+        """Of keys, and of values."""
+        keys, values = self.count("ssm.group_count"), self.count("ssm.time_step_rank")
+        if values % keys:
+            raise FormatError(f"{values} recurrent heads cannot share {keys} groups evenly")
+        return keys, values
+
+    def rope(self, *, half_split: bool, size: int | None = None) -> RopeConfig:
+        """`size` is of a head, for a family whose `heads` are not the usual ones."""
+        size = size or self.heads().size
         dimensions = self.count("rope.dimension_count", size, most=size)
         base = self.real("rope.freq_base", 10000.0)
         if dimensions % 2 or base <= 1:
@@ -124,14 +158,14 @@ class Keys:
         self, *, half_split: bool = False, layer_norm: bool = False, usual_epsilon: float = REQUIRED, **changes: Any
     ) -> Config:
         """A Llama of the file's dimensions, with the changes that make a family."""
-        heads = self.heads()
+        heads = changes.get("heads") or self.heads()
         experts = self.count("expert_count", 0, most=MAX_EXPERTS)
-        groups = self.count("expert_group_count", 1)
-        if experts and self.count("expert_group_used_count", groups) < groups:
-            raise FormatError("experts that are chosen within groups are not supported")
-        rope = self.rope(half_split=half_split)
+        used = changes.get("experts_used") or (self.count("expert_used_count", most=experts) if experts else 0)
+        if not (layers := changes.get("layers")):
+            rope = self.rope(half_split=half_split)
+            layers = tuple(LayerConfig(rope, window) for window in self.windows())
         plain = Config(
-            layers=tuple(LayerConfig(rope, window) for window in self.windows()),
+            layers=layers,
             width=self.count("embedding_length"),
             heads=heads,
             context_length=self.count("context_length"),
@@ -142,7 +176,8 @@ class Keys:
             query_scale=heads.size**-0.5,
             layer_norm=layer_norm,
             experts=experts,
-            experts_used=self.count("expert_used_count", most=experts) if experts else 0,
+            experts_used=used,
+            expert_groups=self.expert_groups(experts, used),
             expert_scale=self.real("expert_weights_scale", 1.0),
             draft_layers=self.draft_layers,
         )

@@ -54,6 +54,12 @@ class Weights:
     def optional(self, name: str, *shape: int) -> Parameter | None:
         return self.parameter(name, *shape) if name in self else None
 
+    def skip(self, name: str) -> None:
+        """Accept a layer's tensors, which the file may have although the model does not use them."""
+        for part in ("weight", "scale", "input_scale"):
+            if f"{name}.{part}" in self:
+                self.parameter(f"{name}.{part}", *self.shape(f"{name}.{part}"))
+
     def constants(self, name: str, count: int) -> NDArray[np.float64]:
         """Of a tensor that holds settings, which nothing learns."""
         return self._tensors[self.parameter(name, count).name].dequantize(threads=1).astype(np.float64)
@@ -76,6 +82,15 @@ class Weights:
         bias = self.optional(f"{name}.bias", rows)
         gain = self._gain(name, 1)
         return [Linear(x, weight.part(chosen), bias and bias.part(chosen), gain) for chosen in choices]
+
+    def interleaved(self, name: str, x: Value, repeats: int, *heights: int) -> list[Value]:
+        """As `stacked`, for a matrix that has so many rows of each in turn, again and again."""
+        return self.parts(name, x, repeats * sum(heights), *self.interleaved_rows(name, repeats, *heights))
+
+    def interleaved_rows(self, name: str, repeats: int, *heights: int) -> list[NDArray[np.int64]]:
+        self.parameter(f"{name}.weight", repeats * sum(heights), self.shape(f"{name}.weight")[-1])  # before allocating
+        rows = np.arange(repeats * sum(heights)).reshape(repeats, -1)
+        return [part.ravel() for part in np.split(rows, list(accumulate(heights[:-1])), axis=1)]
 
     def expert_linear(self, name: str, x: Value, routes: Route, rows: int) -> Value:
         weight = self.parameter(f"{name}.weight", routes.width, rows, x.width)

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,57 @@ from qcandle.quant.formats import named
 from qcandle.quant.formats.plain import Plain
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 
+# llama.cpp writes a matrix of one row as a vector.
+_MAY_HAVE_ONE_ROW = ".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight"
 _ONE_EXPERT = re.compile(r"(?P<matrix>.*\.ffn_(gate|up|down))\.(?P<expert>0|[1-9]\d{0,5})\.weight")
 
 
 def runnable_tensors(stored: Mapping[str, QTensor], config: Config) -> dict[str, QTensor]:
     tensors = {name: _runnable(tensor) for name, tensor in stored.items() if not name.startswith(VISION_PREFIXES)}
     for name, tensor in list(tensors.items()):
-        if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # a matrix of one row
+        if name.endswith(_MAY_HAVE_ONE_ROW) and len(tensor.shape) == 1:
             tensors[name] = tensor[None]
         if ".ffn_gate_up_exps." in name and name.replace("gate_up", "gate") not in tensors:
             del tensors[name]
             for index, part in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up", part)] = _half(tensor, index) if len(tensor.shape) == 3 else tensor
+        if (
+            name.endswith((".attn_k_b.weight", ".attn_v_b.weight"))
+            and len(tensor.shape) == 2
+            and config.heads.query == 1
+        ):
+            tensors[name] = tensor[None]
+        if config.scan and name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight")):
+            tensors[name] = _as_vector(tensor)
+        if name.endswith(".attn_kv_b.weight"):
+            _split_by_head(tensors, name, config.heads.query)
     return _with_stacked_experts(tensors)
+
+
+def _as_vector(tensor: QTensor) -> QTensor:
+    return Deferred(named("F32"), (prod(tensor.shape),), lambda: from_array(tensor.dequantize().ravel()))
+
+
+def _split_by_head(tensors: dict[str, QTensor], name: str, heads: int) -> None:
+    """Older files of latent attention have one matrix: each head's rows for its key, and then those for its value."""
+    for_keys, for_values, output = (name.replace("kv_b", part) for part in ("k_b", "v_b", "output"))
+    both = tensors[name]
+    if for_keys in tensors and len(tensors[for_keys].shape) == 3:
+        del tensors[name]
+    elif output in tensors and len(both.shape) == 2 and len(both) % heads == 0:
+        del tensors[name]
+        columns = both.shape[1]
+        by_head = QTensor(both.data, both.dtype, (heads, len(both) // heads, columns))
+        value_size = min(tensors[output].shape[-1] // heads, by_head.shape[1])
+        key_size = by_head.shape[1] - value_size
+
+        def transposed() -> QTensor:
+            """Blocks cannot be transposed, and new ones would round the weights again."""
+            return from_array(np.ascontiguousarray(by_head[:, :key_size].dequantize().swapaxes(1, 2)))
+
+        tensors[for_keys] = Deferred(named("F32"), (heads, columns, key_size), transposed, both._release)
+        values_shape = heads, value_size, columns
+        tensors[for_values] = Deferred(both.dtype, values_shape, lambda: by_head[:, key_size:], both._release)
 
 
 def _half(tensor: QTensor, index: int) -> QTensor:

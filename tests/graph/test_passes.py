@@ -31,6 +31,27 @@ GATED_SHARED = [
     *("gate and up", "ffn_down_shexp", "sigmoid", "multiply", "add experts", "add"),
 ]
 SCALED = ["multiply", "add"]
+SCAN = ["norm", "ssm_in", "convolution", "scan", "norm"]
+GROUPED_SCAN = [*SCAN, "round activations", "ssm_out"]
+LATENT = [
+    *("norm", "attn_q_a, attn_kv_a_mqa", "norm", "attn_q_b", "round activations", "attn_k_b", "join"),
+    *("norm", "unpack activations", "join", *ATTEND[:-1], "attn_v_b", "round activations", "attn_output"),
+]
+ROTATED_FIRST = [*ATTENTION[:2], "rope", "rope", *ATTEND]
+WEIGHTED_FIRST = [*SHARED[:6], "unpack activations", "route", "multiply", "round activations", *SHARED[6:]]
+LAYER_GATE = [*ATTEND, "norm", *DENSE, "norm", "round activations", "inp_gate", "gelu"]
+LAYER_TABLE = [
+    "expand rows",
+    "multiply",
+    "round activations",
+    "per_layer_model_proj",
+    "multiply",
+    "norm",
+    "add",
+    "multiply",
+]
+LAYER_EMBEDDING = ["columns", "multiply", "round activations", "proj", "norm", "multiply"]
+STORING = [*ATTENTION[:2], "norm", "rope and cache", *LAYER_GATE]
 
 JOBS = {  # all but the first look-up and the last two
     "llama": LLAMA * 2,
@@ -60,7 +81,34 @@ JOBS = {  # all but the first look-up and the last two
     "olmo2": ["round activations", *ROW_NORMS, "norm", "round activations", *DENSE[1:], "norm"] * 2,
     "granite": ["multiply", *[*ATTENTION, *SCALED, *DENSE, *SCALED] * 2, "norm"],
     "granitemoe": ["multiply", *[*ATTENTION, *SCALED, *SHARED[:-1], *SCALED] * 2, "norm"],
-    "hunyuan-dense": [*ATTENTION[:2], "rope", "rope", *ATTEND, *DENSE] * 2,
+    "hunyuan-dense": [*ROTATED_FIRST, *DENSE] * 2,
+    "llama4": [
+        *ROTATED_FIRST,
+        *DENSE,
+        *ROTATED_FIRST,
+        *WEIGHTED_FIRST,
+        *ROTATED_FIRST,
+        *DENSE,
+        *ATTENTION,
+        *WEIGHTED_FIRST,
+    ],
+    "qwen3next": [
+        *("norm", "attn_qkv, ssm_ba, attn_gate", *DELTA[2:], "round activations", "ssm_out"),
+        *(*GATED_SHARED, *ATTENTION, *GATED_SHARED),
+    ],
+    "gemma4": [
+        *("multiply", *STORING, *LAYER_TABLE, *LAYER_EMBEDDING, *STORING, *LAYER_EMBEDDING),
+        *["norm", "attn_q", *LAYER_GATE, *LAYER_EMBEDDING] * 2,
+    ],
+    "gpt-oss": [*ATTENTION, *EXPERTS] * 2,
+    "deepseek2": [*LATENT, *DENSE, *LATENT, *SHARED],
+    "granitehybrid": [
+        *("multiply", *SCAN, "ssm_out", *SCALED, *SHARED[:-1], *SCALED),
+        *(*ATTENTION, *SCALED, *SHARED[:-1], *SCALED, "norm"),
+    ],
+    "mamba2": GROUPED_SCAN * 2,
+    "nemotron_h": [*GROUPED_SCAN, *DENSE, *LLAMA],
+    "nemotron_h_moe": [*GROUPED_SCAN, *SHARED, *ATTENTION, *SHARED],
     "phi3": [*STACKED_ATTENTION, *DENSE] * 2,
     "glm4": SANDWICH * 2,
     "lfm2": [*CONVOLUTION, *DENSE, *LLAMA, *CONVOLUTION, *DENSE],

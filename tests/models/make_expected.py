@@ -14,7 +14,7 @@ from support import tiny
 def llama_cpp_logits(path, ids):
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx = settings.n_batch = 4096
+    settings.n_ctx = settings.n_batch = 4096 if len(ids) <= 4096 else 16384
     settings.flash_attn_type, settings.type_k, settings.type_v = 0, llama_cpp.GGML_TYPE_F32, llama_cpp.GGML_TYPE_F32
     context, batch = llama_cpp.llama_init_from_model(model, settings), llama_cpp.llama_batch_init(len(ids), 0, 1)
     batch.n_tokens = len(ids)
@@ -32,4 +32,5 @@ if __name__ == "__main__":
             name: llama_cpp_logits(path, tiny.token_ids(name))[tiny.kept_positions(name)]
             for name, path in paths.items()
         }
+        logits["llama4-past-a-chunk"] = llama_cpp_logits(paths["llama4"], tiny.token_ids("llama4") * 28)[8180::10]
     np.savez(Path(__file__).with_name("expected.npz"), **logits)

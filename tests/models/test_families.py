@@ -46,6 +46,14 @@ def test_the_numba_device_is_closer_still(name, path_of):
     assert divergence(name, qcandle.load(path_of(name), device="numba")) < (LIMIT if has_table else 1e-9)
 
 
+def test_llama4_begins_a_new_chunk_and_sharpens_its_queries(path_of):
+    ids = tiny.token_ids("llama4") * 28
+    context = qcandle.load(path_of("llama4"), metadata={"llama4.context_length": len(ids)}).context()
+    context.feed(ids[:8180])
+    logits = context.feed(ids[8180:], all_logits=True)[::10]
+    assert np.median(references.divergences(EXPECTED["llama4-past-a-chunk"], logits)) < LIMIT / 10
+
+
 def _ablations(config):
     """Each setting that makes this family, turned off alone. Those that change the set of tensors are left out."""
     for field in fields(config):
@@ -60,6 +68,8 @@ def _ablations(config):
             "attention_cap",
             "query_sharpening",
             "activation",
+            "up_activation",
+            "expert_groups",
         )
         if is_setting and field.default is not MISSING and getattr(config, field.name) != field.default:
             yield field.name, replace(config, **{field.name: field.default})
@@ -81,13 +91,18 @@ def _ablations(config):
         wider = [replace(layer, window=layer.window and layer.window + 1) for layer in config.layers]
         yield "window", replace(config, layers=tuple(wider))
     if config.experts:
-        yield "experts_used", replace(config, experts_used=1)
+        layers = tuple(replace(layer, experts_used=None) for layer in config.layers)
+        yield "experts_used", replace(config, experts_used=1, layers=layers)
+    if config.scan:
+        yield "norm_epsilon", replace(config, norm_epsilon=0.05)
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.endswith("27b")])
 def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     ablations = dict(_ablations(read_config(tiny.contents(name)[0])))
     assert ablations
+    for idle in {"llama4": ["query_sharpening"], "nemotron_h": ["expert_gating", "normalize_experts"]}.get(name, []):
+        del ablations[idle]  # within the first chunk, or with no experts
     for setting, config in ablations.items():
         monkeypatch.setattr(qcandle.runtime.loading, "read_config", lambda _: config)
         assert divergence(name, qcandle.load(path_of(name))) > 3 * LIMIT, setting

@@ -31,7 +31,7 @@ def test_the_delta_rules_matrices_in_pairs(logits):
     tensors, changes = tiny.contents("qwen35")[1], {}
     for joint, parts in {
         "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-        "ssm_beta_alpha_cat": ("ssm_beta", "ssm_alpha"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     }.items():
         names = [f"blk.2.{part}.weight" for part in parts]
         changes |= {f"blk.2.{joint}.weight": np.vstack([tensors[name] for name in names]), **dict.fromkeys(names)}
@@ -52,7 +52,7 @@ def test_separate_experts_of_different_types(logits):
     ("keys", "saying"),
     [
         ({"expert_gating_func": 4}, "only softmax and sigmoid"),
-        ({"expert_group_count": 2, "expert_group_used_count": 1}, "groups"),
+        ({"expert_group_count": 4, "expert_group_used_count": 1}, "within 1 of 4 groups"),
     ],
 )
 def test_routing_that_is_not_supported_is_refused(logits, keys, saying):

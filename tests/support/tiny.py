@@ -5,6 +5,8 @@ import zlib
 import gguf
 import numpy as np
 
+from support import blocks
+
 WIDTH, HIDDEN, VOCABULARY, POSITIONS, LONG_POSITIONS = 48, 80, 64, 300, 2100
 
 _YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 256}
@@ -24,6 +26,37 @@ _DELTA = {
     "ssm.time_step_rank": 6,
     "ssm.group_count": 2,
 }
+_SCAN = {"ssm.conv_kernel": 4, "ssm.state_size": 10, "ssm.time_step_rank": 6, "ssm.group_count": 2}
+_NEMOTRON = {**_SCAN, "attention.layer_norm_epsilon": 1e-5, "block_count": 4, "attention.head_count_kv": [0, 0, 2, 0]}
+_NEMOTRON_EXPERTS = {**_NEMOTRON, **_SHARED, "expert_weights_scale": 2.5, "expert_weights_norm": True}
+_GEMMA4 = {
+    "attention.sliding_window": 20,
+    "attention.key_length_swa": 8,
+    "attention.value_length_swa": 8,
+    "rope.dimension_count_swa": 8,
+    "rope.freq_base": 1e6,
+    "rope.freq_base_swa": 300.0,
+    "final_logit_softcapping": 4.0,
+}
+_DEEPSEEK = {
+    **_EXPERTS,
+    **_YARN,
+    "expert_shared_count": 1,
+    "leading_dense_block_count": 1,
+    "attention.head_count": 3,
+    "attention.kv_lora_rank": 64,
+    "attention.q_lora_rank": 40,
+    "rope.dimension_count": 8,
+    "rope.scaling.yarn_log_multiplier": 0.0707,
+}
+_LATENT = {
+    "attention.head_count_kv": 1,
+    "attention.key_length": 72,
+    "attention.value_length": 64,
+    "attention.key_length_mla": 40,
+    "attention.value_length_mla": 96,
+}
+_LLAMA4 = {**_EXPERTS, "block_count": 4, "interleave_moe_layer_step": 2}
 
 # name: (architecture, its keys, what its tensors have). Heads are 6, key-value heads 2, and their ratio 3.
 VARIANTS = {
@@ -140,6 +173,74 @@ VARIANTS = {
     ),
     "hunyuan-dense": ("hunyuan-dense", {"rope.scaling.alpha": 50.0}, "wide_heads qk_norm tied"),
     "seed_oss": ("seed_oss", {}, "wide_heads qkv_bias late_norm"),
+    "qwen3next": (
+        "qwen3next",
+        {**_DELTA, **_SHARED, "rope.dimension_count": 8, "full_attention_interval": 2},
+        "wide_heads qk_norm delta by_key_head experts shared shared_gate",
+    ),
+    "qwen3next-old": (
+        "qwen3next",
+        {**_DELTA, **_SHARED, "rope.dimension_count": 8, "full_attention_interval": 2},
+        "wide_heads qk_norm delta by_key_head one_matrix experts shared shared_gate",
+    ),
+    "gemma4": (
+        "gemma4",
+        {**_GEMMA4, "block_count": 4, "attention.sliding_window_pattern": [True, False, True, False]}
+        | {"attention.shared_kv_layers": 2, "embedding_length_per_layer_input": 12},
+        "wide_heads tied soft_heads",
+    ),
+    "gemma4-experts": (
+        "gemma4",
+        {**_GEMMA4, **_EXPERTS, "attention.sliding_window_pattern": [True, False], "attention.head_count_kv": [2, 1]}
+        | {"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
+        "wide_heads tied soft_heads experts keys_as_values",
+    ),
+    "gpt-oss": (
+        "gpt-oss",
+        {
+            **_EXPERTS,
+            **_YARN,
+            "attention.sliding_window": 20,
+            "rope.scaling.yarn_truncate": True,
+        },  # as llama.cpp has it
+        "wide_heads qkv_bias output_bias sinks experts biased_experts late_norm",
+    ),
+    "deepseek2": (
+        "deepseek2",
+        {**_DEEPSEEK, **_LATENT, **_SIGMOID, "expert_weights_scale": 2.5, "expert_weights_norm": True}
+        | {"expert_group_count": 2, "expert_group_used_count": 1}
+        | {"attention.temperature_scale": 0.5, "attention.temperature_length": 100},
+        "latent experts expert_bias shared",
+    ),
+    "deepseek2-old": (
+        "deepseek2",
+        {**_DEEPSEEK, "attention.head_count_kv": 3, "attention.key_length": 40, "attention.value_length": 96},
+        "latent one_matrix experts shared",
+    ),
+    "deepseek2-lite-27b": (  # llama.cpp knows by the 27 layers that its queries take one product
+        "deepseek2",
+        {**_DEEPSEEK, **_LATENT, "block_count": 27, "attention.q_lora_rank": 0, "leading_dense_block_count": 26},
+        "latent experts shared",
+    ),
+    "llama4": ("llama4", _LLAMA4, "rope_freqs experts shared"),
+    "mamba2": (
+        "mamba2",
+        {**_SCAN, "attention.head_count": 0, "attention.head_count_kv": 0},
+        "scan one_branch wide_heads",
+    ),
+    "granitehybrid": (
+        "granitehybrid",
+        {**_GRANITE, **_SHARED, **_SCAN, "ssm.group_count": 1, "attention.head_count_kv": [0, 2]}
+        | {"rope.scaling.finetuned": False},
+        "scan tied experts shared",
+    ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON, "scan one_branch wide_heads"),
+    "nemotron_h_moe": ("nemotron_h_moe", _NEMOTRON_EXPERTS, "scan one_branch wide_heads experts"),
+    "nemotron_h_moe-pruned": (
+        "nemotron_h_moe",
+        {**_NEMOTRON_EXPERTS, "moe_latent_size": 32, "expert_used_count": [2, 3, 2, 2]},
+        "scan one_branch wide_heads experts pruned",
+    ),
     "gpt2": (
         "gpt2",
         {"attention.head_count_kv": 6},
@@ -163,9 +264,18 @@ def _mixer_shapes(layer, keys, has, width):
     if "convolution" in has and not kv_heads:
         shapes = {"in_proj": (3 * width, width), "conv": (width, 3), "out_proj": (width, width)}
         return {f"shortconv.{name}.weight": shape for name, shape in shapes.items()}
+    if "scan" in has and not kv_heads:
+        return blocks.state_space(keys)
+    if "latent" in has:
+        return blocks.latent_attention(keys, has)
     if "delta" in has and layer % 2 == 0:
         matrices = {"attn_qkv": (160, width), "attn_gate": (96, width), "ssm_conv1d": (160, 4), "ssm_out": (width, 96)}
-        matrices |= {"ssm_alpha": (6, width), "ssm_beta": (6, width), "ssm_norm": (16,)}
+        if "one_matrix" in has:
+            matrices = {"ssm_in": (256, width), "ssm_conv1d": (160, 4), "ssm_out": (width, 96)}
+        matrices |= (
+            {"ssm_ba": (12, width)} if "by_key_head" in has else {"ssm_alpha": (6, width), "ssm_beta": (6, width)}
+        )
+        matrices |= {"ssm_norm": (16,)}
         return {f"{name}.weight": shape for name, shape in matrices.items()} | {"ssm_a": (6,), "ssm_dt.bias": (6,)}
     queries = keys["attention.head_count"] * size
     rows = {"attn_q": queries * (2 if "delta" in has else 1), "attn_k": kv_heads * size, "attn_v": kv_heads * size}
@@ -174,6 +284,7 @@ def _mixer_shapes(layer, keys, has, width):
         "attn_output.weight": (width, queries)
     }
     shapes |= {f"{name}.bias": (count,) for name, count in rows.items() if "qkv_bias" in has}
+    shapes |= {"attn_sinks.weight": (keys["attention.head_count"],)} if "sinks" in has else {}
     shapes |= {"attn_output.bias": (width,)} if "output_bias" in has else {}
     shapes |= {f"attn_{which}_norm.weight": (rows[f"attn_{which}"],) for which in "qk" if "row_norm" in has}
     return shapes | {f"attn_{which}_norm.weight": (size,) for which in "qk" if "qk_norm" in has}
@@ -189,6 +300,10 @@ def _feed_forward_shapes(has, width, hidden):
         if "fused_experts" in has:
             matrices = {"ffn_gate_up": (2 * hidden, width), "ffn_down": (width, hidden)}
         shapes |= {f"{name}_exps.weight": (6, *shape) for name, shape in matrices.items()}
+        if "biased_experts" in has:
+            shapes |= {f"{name}_exps.bias": (6, shape[0]) for name, shape in matrices.items()} | {
+                "ffn_gate_inp.bias": (6,)
+            }
         return shapes | {"ffn_gate_inp.weight": (6, width)}
     shapes = {f"{name}.weight": shape for name, shape in matrices.items()}
     return shapes | {f"{name}.bias": shape[:1] for name, shape in matrices.items() if "ffn_bias" in has}
@@ -222,8 +337,18 @@ def _shapes(keys, has):
     }
     shapes |= {name: shape for feature in sorted(has) for name, shape in optional.get(feature, {}).items()}
     shapes |= {} if "tied" in has else {"output.weight": (vocabulary, width)}
-    for layer in range(keys["block_count"]):
-        is_dense = layer < keys.get("leading_dense_block_count", 0)
+    shapes |= blocks.gemma4_model(keys) if "attention.shared_kv_layers" in keys else {}
+
+    def of_layer(layer):
+        if "attention.shared_kv_layers" in keys:
+            return blocks.gemma4_layer(layer, keys, has)
+        if "one_branch" in has:
+            is_mixer = not keys["feed_forward_length"][layer]
+            own = _mixer_shapes(layer, keys, has, width) if is_mixer else blocks.nemotron_feed_forward(layer, keys, has)
+            return own | norm("attn_norm")
+        is_dense = layer < keys.get("leading_dense_block_count", 0) or (layer + 1) % keys.get(
+            "interleave_moe_layer_step", 1
+        )
         own = _mixer_shapes(layer, keys, has, width)
         own |= _feed_forward_shapes(has - {"experts"} if is_dense else has, width, keys["feed_forward_length"])
         if "no_pre_norms" not in has:
@@ -232,9 +357,11 @@ def _shapes(keys, has):
                 {} if "parallel" in has else norm("post_attention_norm" if has & {"delta", "late_norm"} else "ffn_norm")
             )
         own |= norm("post_attention_norm") | norm("post_ffw_norm") if "post_norms" in has else {}
-        own |= _gain_shapes(own) if "gains" in has else {}
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
-    return shapes
+        return own | (_gain_shapes(own) if "gains" in has else {})
+
+    return shapes | {
+        f"blk.{n}.{name}": shape for n in range(keys["block_count"]) for name, shape in of_layer(n).items()
+    }
 
 
 def _random(name, shape):
@@ -245,7 +372,7 @@ def _random(name, shape):
         return random.normal(0, shape[-1] ** -0.5, shape)
     if name.endswith("ssm_a"):
         return -random.uniform(0.05, 1, shape)
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith(("ssm_d", "ssm_norm.weight", "exps.bias")):
         return random.uniform(0.5, 1.5, shape) if name.endswith(("weight", "scale")) else random.normal(0, 0.4, shape)
     return random.normal(0, 0.25 if "embd" in name else 1.2 * shape[-1] ** -0.5, shape)
 
@@ -258,9 +385,21 @@ def contents(name, **changes):
     keys |= {"attention.head_count": 6, "attention.head_count_kv": 2, "vocab_size": VOCABULARY}
     keys |= {"attention.layer_norm_epsilon" if "layer_norm" in has else "attention.layer_norm_rms_epsilon": 1e-5}
     keys |= own_keys | changes
+    if "scan" in has:
+        keys["ssm.inner_size"] = 2 * keys["embedding_length"]
+    if "one_branch" in has:  # every second layer of Nemotron's is a feed-forward network
+        hidden = keys["feed_forward_length"] if architecture != "mamba2" else 0
+        keys["feed_forward_length"] = [hidden if layer % 2 else 0 for layer in range(keys["block_count"])]
     size = 16 if "wide_heads" in has else keys["embedding_length"] // keys["attention.head_count"]
     keys = {"attention.key_length": size, "attention.value_length": size} | keys
     tensors = {name: _random(name, shape).astype(np.float32) for name, shape in _shapes(keys, has).items()}
+    for key in tensors:
+        if "soft_heads" in has and key.endswith("q_norm.weight"):  # in place of the scale that the scores do not get
+            tensors[key] *= 0.3
+        if "biased_experts" in has and key.endswith(("gate_exps.weight", "up_exps.weight")):  # so that some are clipped
+            tensors[key] *= 3
+        if "biased_experts" in has and key.endswith("down_exps.weight"):
+            tensors[key] /= 9
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}, tensors
 

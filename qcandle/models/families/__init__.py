@@ -7,12 +7,31 @@ from qcandle.errors import FormatError
 from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.models.config import Config
-from qcandle.models.families import cohere, gemma, glm, gpt2, granite, hunyuan, lfm, llama, olmo, phi, qwen, starcoder
+from qcandle.models.families import (
+    cohere,
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_oss,
+    granite,
+    hunyuan,
+    lfm,
+    llama,
+    llama4,
+    mamba,
+    olmo,
+    phi,
+    qwen,
+    starcoder,
+)
 from qcandle.models.families.encoders import ENCODERS
 from qcandle.models.keys import Keys
 
 FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "llama": llama.llama,
+    "llama4": llama4.llama4,
     "mistral3": llama.mistral3,
     "smollm3": llama.smollm3,
     "seed_oss": llama.seed_oss,
@@ -24,11 +43,15 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "qwen3moe": qwen.qwen3,
     "qwen3vl": qwen.qwen3,
     "qwen3vlmoe": qwen.qwen3,
+    "qwen3next": qwen.qwen3next,
     "qwen35": qwen.qwen35,
     "qwen35moe": qwen.qwen35,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gpt-oss": gpt_oss.gpt_oss,
+    "deepseek2": deepseek.deepseek2,
     "phi2": phi.phi2,
     "phi3": phi.phi3,
     "glm4": glm.glm4,
@@ -37,6 +60,10 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "lfm2moe": lfm.lfm2moe,
     "granite": granite.granite,
     "granitemoe": granite.granite,
+    "granitehybrid": mamba.granitehybrid,
+    "mamba2": mamba.mamba2,
+    "nemotron_h": mamba.nemotron_h,
+    "nemotron_h_moe": mamba.nemotron_h,
     "olmo2": olmo.olmo2,
     "olmoe": olmo.olmoe,
     "command-r": cohere.command_r,

@@ -14,7 +14,7 @@ def gemma(keys: Keys) -> Config:
 def _gemma(keys: Keys, *, period: int, window: int | None, local_rope: RopeConfig, layers_of_27b: int) -> Config:
     config = keys.config(half_split=True, activation="gelu", post_norms=True)
     is_local = keys.local_layers(period)
-    local = LayerConfig(replace(local_rope, base=keys.real("rope.freq_base_swa", local_rope.base)), window)
+    local = LayerConfig(replace(local_rope, base=keys.local_base(local_rope.base)), window)
     # The 27B models scale queries by another size than their heads have, and no key says so.
     size = config.width // config.heads.query if keys.layer_count == layers_of_27b else config.heads.size
     layers = tuple(local if flag and window else LayerConfig(config.layers[0].rope) for flag in is_local)

@@ -31,11 +31,19 @@ def qwen35(keys: Keys) -> Config:
     attention = LayerConfig(keys.rope(half_split=True))
     recurrent = LayerConfig(None, mixer=Mixer.DELTA_RULE)
     size = keys.count("ssm.state_size", most=MAX_HEAD_SIZE)
+    key_heads, value_heads = keys.recurrent_heads()
     return replace(
         qwen3(keys),
         layers=tuple(recurrent if flag else attention for flag in is_recurrent),
         attention_gate=True,
         convolution_length=keys.count("ssm.conv_kernel", most=MAX_CONVOLUTION),
-        delta=DeltaShape(keys.count("ssm.group_count"), keys.count("ssm.time_step_rank"), size),
+        delta=DeltaShape(key_heads, value_heads, size),
         ffn_norm_name="post_attention_norm",
     )
+
+
+def qwen3next(keys: Keys) -> Config:
+    """Qwen 3.5's forerunner, whose files keep the value heads in another order."""
+    config = qwen35(keys)
+    assert config.delta
+    return replace(config, delta=config.delta._replace(neighbours_share=True))
