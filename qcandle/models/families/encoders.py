@@ -10,6 +10,7 @@ from qcandle.models.encoder import Bert, Embedder
 from qcandle.models.families.gemma import gemma3
 from qcandle.models.keys import Keys
 
+_ACTIVATIONS = {"gelu": "exact_gelu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "silu": "silu", "swiglu": "silu"}
 # Keys that would change the result, each with the value that means what these networks do.
 _ONLY = {"attention.causal": False, "classifier.activation": "tanh", "classifier.pooling_type": 2}
 
@@ -20,20 +21,23 @@ def _refuse_variants(keys: Keys) -> None:
             raise FormatError(f"an encoder whose {key} is {keys.raw(key)!r} is not supported")
 
 
-def _bert(keys: Keys, **changes: Any) -> Config:
+def _bert(keys: Keys, usual_activation: str, **changes: Any) -> Config:
     _refuse_variants(keys)
-    return keys.config(network=Bert, causal=False, layer_norm=True, **changes)
+    name = str(keys.raw("hidden_activation") or usual_activation)
+    if name not in _ACTIVATIONS:
+        raise FormatError(f"an encoder whose hidden_activation is {name!r} is not supported")
+    return keys.config(network=Bert, causal=False, layer_norm=True, activation=_ACTIVATIONS[name], **changes)
 
 
 def bert(keys: Keys) -> Config:
     """RoBERTa and XLM-RoBERTa too: their files leave out the positions that come before the first token's."""
     layers = (LayerConfig(rope=None),) * keys.layer_count
-    return _bert(keys, layers=layers, learned_positions=True, activation="exact_gelu", gated=False)
+    return _bert(keys, "gelu", layers=layers, learned_positions=True, gated=False)
 
 
 def nomic_bert(keys: Keys) -> Config:
     """BERT with RoPE and a gated feed-forward network."""
-    return _bert(keys, half_split=True)
+    return _bert(keys, "silu", half_split=True)
 
 
 def gemma_embedding(keys: Keys) -> Config:
