@@ -12,9 +12,11 @@ from qcandle.backends.interface import Settings
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
 from qcandle.devices import device_named
+from qcandle.embedding.passages import RERANK_TEMPLATE, Fitting, Passage, filled_templates, joined_pairs
+from qcandle.embedding.pooling import Embedding, Ranking
 from qcandle.errors import InputError
 from qcandle.files import model_file
-from qcandle.files.values import as_stored
+from qcandle.files.values import as_stored, setting
 from qcandle.generation import batching, scoring
 from qcandle.generation.answer import Completion
 from qcandle.generation.options import Options
@@ -30,7 +32,7 @@ from qcandle.runtime.runner import Runner
 from qcandle.tensor.qtensor import QTensor, from_array
 from qcandle.text.length import check_length
 from qcandle.text.messages import Message
-from qcandle.text.tokenizer import Tokenizer
+from qcandle.text.tokenizer import Tokenizer, checked_ids
 
 Text = str | Iterable[int]
 Prompt = Text | Iterable[Message]
@@ -68,10 +70,24 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._metadata)
 
-    def context(self, *, max_length: int | None = None) -> Context:
+    def _open_runner(self) -> Runner:
         if self._runner is None:
             raise InputError("the model is closed")
-        return Context(self._runner, max_length)
+        return self._runner
+
+    @property
+    def _generates(self) -> bool:
+        return "logits" in self._open_runner().network.results
+
+    def _check_generates(self) -> None:
+        if not self._generates:
+            kind = "a reranker" if self._config.causal else "an encoder"
+            use = "rerank" if "scores" in self._open_runner().network.results else "embed"
+            raise InputError(f"this model is {kind}: it can {use} texts, but cannot generate or predict tokens")
+
+    def context(self, *, max_length: int | None = None) -> Context:
+        self._check_generates()
+        return Context(self._open_runner(), max_length)
 
     def _encode(
         self, prompt: Prompt, options: Options, max_length: int | None = None, *, is_continued: bool = False
@@ -116,6 +132,7 @@ class Model:
         self, prompts: Iterable[Prompt], *, parallel: int = batching.PARALLEL, **options: Unpack[Options]
     ) -> list[Completion]:
         """What `generate` would give for each, with up to `parallel` of them sharing every step."""
+        self._check_generates()
         if options.get("context"):
             raise InputError("generate_many takes no context=: each prompt needs its own")
         prompts = _listed(prompts, "prompts is a list")
@@ -164,19 +181,56 @@ class Model:
         checked = [(context._checked(ids, 0), first) for ids, first in joined]
         return [scoring.score(context, ids, first) for ids, first in checked]
 
+    def _passage(self, text: Prompt, fitting: Fitting) -> Passage:
+        if isinstance(text, str):
+            text = fitting.worth_encoding(self.tokenizer, text)
+        ids = checked_ids(self._encode(text, {}), self._open_runner().vocabulary_size)
+        if not ids:
+            raise InputError("a text is empty: there must be at least one token to read")
+        return Passage(fitting.fitted(ids, self.tokenizer._closing if fitting.truncate else []))
+
     def embed(
-        self, texts: str | Iterable[Text], *, pooling: str | None = None, normalize: bool = True
+        self,
+        texts: str | Iterable[Text],
+        *,
+        pooling: str | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
     ) -> NDArray[np.float32]:
-        """(len(texts), width), or (width,) for one str. `pooling` is "mean", "cls" or "last"; by default the file's."""
+        """(len(texts), width), or (width,) for one str. `pooling` is "mean", "cls" or "last"; by default the file's.
+
+        A text that is longer than the context is an error, unless it may be `truncate`d.
+        """
         if isinstance(texts, str):
-            return self.embed([texts], pooling=pooling, normalize=normalize)[0]
-        stated = self._metadata.get(f"{self._metadata['general.architecture']}.pooling_type")
-        pooling = pooling or (scoring.POOLINGS.get(stated, "mean") if isinstance(stated, int) else "mean")
-        if pooling not in scoring.POOLINGS.values():
-            raise InputError(f"pooling is one of {', '.join(scoring.POOLINGS.values())}, not {pooling!r}")
-        encoded = [self.context()._checked(self._encode(text, {}), 0) for text in _listed(texts, "texts is a list")]
-        vectors = [scoring.embed(self.context(), ids, pooling, normalize) for ids in encoded]
-        return np.array(vectors, np.float32).reshape(len(vectors), self._config.width)
+            return self.embed([texts], pooling=pooling, normalize=normalize, truncate=truncate)[0]
+        embedding = Embedding(self._open_runner(), self._metadata, pooling)
+        fitting = Fitting(self.context_length, truncate)
+        passages = [self._passage(text, fitting) for text in _listed(texts, "texts is a list")]
+        vectors = np.empty((len(passages), embedding.width), np.float32)
+        for index, vector in embedding.vectors(passages, normalize=normalize):
+            vectors[index] = vector
+        return vectors
+
+    def _pairs(self, query: str, documents: Iterable[str], fitting: Fitting) -> list[Passage]:
+        documents = _listed(documents, "documents is a list")
+        if self._config.causal:
+            template = setting(self._metadata, RERANK_TEMPLATE, str)
+            passages = filled_templates(self.tokenizer, template, query, documents, fitting)
+        else:
+            passages = joined_pairs(self.tokenizer, query, documents, fitting)
+        for passage in passages:
+            if not checked_ids(passage.ids, self._open_runner().vocabulary_size):
+                raise InputError("the query and a document are both empty")
+        return passages
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A score for each document, in their order. Higher is more relevant."""
+        ranking = Ranking(self._open_runner(), self._metadata)
+        passages = self._pairs(query, documents, Fitting(self.context_length, truncate))
+        scores = np.empty(len(passages), np.float32)
+        for index, score in ranking.scores(passages):
+            scores[index] = score
+        return scores
 
     def close(self) -> None:
         """The weights are freed once no context or stream is left."""

@@ -1,16 +1,11 @@
-"""What a model makes of given text: how likely it is, and its embedding."""
+"""How likely a model finds a given text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from qcandle.generation.logprobs import TokenLogprob, token_logprob
 from qcandle.runtime.context import Context
 from qcandle.runtime.damage import check_results
-
-POOLINGS = {1: "mean", 2: "cls", 3: "last"}  # by the value of `pooling_type`
 
 
 @dataclass(frozen=True)
@@ -35,14 +30,3 @@ def score(context: Context, ids: list[int], first: int) -> Score:
     found = list(read_logprobs(context, ids, first, 1))
     logprobs = [entry.logprob for entry in found]
     return Score(float(sum(logprobs)), all(entry.token in entry.top for entry in found), logprobs, ids[first:])
-
-
-def embed(context: Context, ids: list[int], pooling: str, normalize: bool) -> NDArray[np.float32]:
-    total = np.zeros(context._runner.config.width)
-    for _, states in context._results(ids[:1] if pooling == "cls" else ids, "embeddings"):
-        check_results(states)
-        total += states.sum(axis=0, dtype=np.float64) / len(ids)
-    pooled = total if pooling == "mean" else states[-1]
-    if normalize:
-        pooled = pooled / (np.linalg.norm(pooled) or 1)
-    return np.asarray(pooled, np.float32)

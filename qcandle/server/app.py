@@ -13,11 +13,13 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from qcandle.embedding.passages import Fitting
 from qcandle.errors import QcandleError
 from qcandle.model import Model
 from qcandle.server import schemas
 from qcandle.server.endpoints import Endpoints, Start, error_body
 from qcandle.server.engine import Client, Engine, Job
+from qcandle.server.retrieval import Retrieval
 
 _KINDS = {
     401: ("authentication_error", "invalid_api_key"),
@@ -34,6 +36,7 @@ class Limits(NamedTuple):
     parallel: int
     queue: int
     body_bytes: int
+    truncate: bool = False  # texts to embed or rerank, unless a request says otherwise
 
 
 def _explain(_: Request, error: Exception) -> Response:
@@ -110,7 +113,11 @@ class _Door:
 
 def create_app(model: Model, name: str, limits: Limits, api_key: str | None) -> FastAPI:
     new_context = partial(model.context, max_length=limits.context_length)
-    model.generate([0], max_tokens=2, context=new_context())  # a model that cannot generate should fail at once
+    retrieval = Retrieval(model, name, Fitting(limits.context_length, limits.truncate))
+    if model._generates:  # a model that cannot run should fail at once
+        model.generate([0], max_tokens=2, context=new_context())
+    else:
+        retrieval.try_out()
     door = _Door(Engine(new_context, limits.parallel), limits)
     endpoints = Endpoints(model, name, new_context)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qcandle"}
@@ -151,7 +158,13 @@ def create_app(model: Model, name: str, limits: Limits, api_key: str | None) -> 
 
     @v1.post("/embeddings")
     async def embed(request: Request) -> Response:
-        return await door.admit(request, schemas.EmbeddingBody, endpoints.embed)
+        return await door.admit(request, schemas.EmbeddingBody, retrieval.embed)
+
+    async def rerank(request: Request) -> Response:
+        return await door.admit(request, schemas.RerankBody, retrieval.rerank)
+
+    for path in ("/v1/rerank", "/v2/rerank", "/rerank"):  # Jina's, Cohere's, and one more of llama.cpp's
+        app.post(path, dependencies=[Depends(authorize)])(rerank)
 
     app.include_router(v1)
     return app

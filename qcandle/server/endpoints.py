@@ -1,7 +1,6 @@
-"""From a request's body to jobs for the engine, and from their results to a response."""
+"""Completions: from a request's body to jobs for the engine, and from their results to a response."""
 
 import asyncio
-import base64
 import copy
 import json
 import os
@@ -9,10 +8,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
-import numpy as np
 from fastapi.responses import Response, StreamingResponse
 
-from qcandle.errors import InputError, QcandleError
+from qcandle.errors import QcandleError
 from qcandle.generation import scoring
 from qcandle.generation.constraint import SchemaConstraint
 from qcandle.generation.request import Request
@@ -23,6 +21,7 @@ from qcandle.server import schemas, tools
 from qcandle.server.choices import ChatChoice, Choice, Echo, TextChoice
 from qcandle.server.engine import Job
 from qcandle.server.offsets import Offsets, offsets_in_source
+from qcandle.server.responses import as_json, with_list
 
 Start = Callable[[Sequence[Job]], None]  # hands jobs to the engine, for as long as the client is there
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -31,16 +30,6 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 def error_body(message: str, kind: str = "invalid_request_error", code: str | None = None) -> dict[str, Any]:
     readable = message.encode("utf-8", "backslashreplace").decode()
     return {"error": {"message": readable, "type": kind, "param": None, "code": code}}
-
-
-def _as_json(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-
-
-def _with_list(fields: dict[str, Any], key: str, items: list[bytes]) -> Response:
-    """The items are JSON already: encoding millions of numbers in one call would hold the GIL for seconds."""
-    opening = _as_json(fields | {key: []}).removesuffix(b"]}")
-    return Response(opening + b",".join(items) + b"]}", media_type="application/json")
 
 
 def _usage(choices: Sequence[Choice], per_prompt: int) -> dict[str, Any]:
@@ -90,8 +79,8 @@ class Endpoints:
             "model": self._name,
         }
         if not body.stream:
-            wholes = [_as_json(await choice.whole()) for choice in choices]
-            return _with_list(head | {"usage": _usage(choices, body.n or 1)}, "choices", wholes)
+            wholes = [as_json(await choice.whole()) for choice in choices]
+            return with_list(head | {"usage": _usage(choices, body.n or 1)}, "choices", wholes)
         head["object"] = f"{kind}.chunk" if is_chat else kind
 
         async def events() -> AsyncIterator[str]:
@@ -108,6 +97,7 @@ class Endpoints:
         return StreamingResponse(events(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
     async def complete(self, body: schemas.CompletionBody, start: Start) -> Response:
+        self._model._check_generates()
         prompts = schemas.each_text(body.prompt, schemas.MAX_CHOICES // (body.n or 1))
         limit = body.max_tokens if "max_tokens" in body.model_fields_set else _COMPLETION_TOKENS
         options = body.options() | {"max_tokens": limit, "logprobs": body.logprobs, "parse_special": True}
@@ -142,6 +132,7 @@ class Endpoints:
         return self._requests([body.conversation()], body, options)
 
     async def chat(self, body: schemas.ChatBody, start: Start) -> Response:
+        self._model._check_generates()
         tokenizer = self._model.tokenizer
         functions = tools.offered(body, tokenizer._tool_template or tokenizer.chat_template or "")
         requests = await asyncio.to_thread(self._chat_requests, body, functions)
@@ -149,23 +140,3 @@ class Endpoints:
         for choice in choices:
             choice.functions = functions
         return await self._respond(choices, body, "chat.completion", start)
-
-    async def embed(self, body: schemas.EmbeddingBody, start: Start) -> Response:
-        texts = schemas.each_text(body.input, schemas.MAX_EMBEDDINGS)
-        width = self._model._config.width
-        if (body.dimensions or width) > width:
-            raise InputError(f"dimensions is {body.dimensions}, but this model's embeddings have {width}")
-        context = self._new_context()
-        encoded = await asyncio.to_thread(
-            lambda: [context._checked(self._model._encode(text, {}, context.max_length), 0) for text in texts]
-        )
-        job = Job(self._model.embed([ids], normalize=False)[0, : body.dimensions] for ids in encoded)
-        data = list[bytes]()
-        start([job])
-        async for vector in job:
-            unit = vector / (np.linalg.norm(vector) or 1)
-            shown = base64.b64encode(unit.tobytes()).decode() if body.encoding_format == "base64" else unit.tolist()
-            data.append(_as_json({"object": "embedding", "index": len(data), "embedding": shown}))
-        count = sum(map(len, encoded))
-        usage = {"prompt_tokens": count, "total_tokens": count}
-        return _with_list({"object": "list", "model": self._name, "usage": usage}, "data", data)

@@ -127,3 +127,23 @@ class EmbeddingBody(Body):
     input: Texts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
+    truncate: bool | None = None
+
+
+class Document(BaseModel):
+    text: str
+
+
+class RerankBody(Body):
+    query: str
+    documents: Annotated[ListOf[str | Document], Field(max_length=MAX_EMBEDDINGS)]
+    top_n: Annotated[int, Field(ge=0)] | None = None
+    return_documents: bool | None = None
+    truncate: bool | None = None
+    # Cohere's, which would change the scores, and so are refused
+    max_tokens_per_doc: None = None
+    max_chunks_per_doc: Literal[1] | None = None
+    rank_fields: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
+
+    def texts(self) -> list[str]:
+        return [document if isinstance(document, str) else document.text for document in self.documents]

@@ -120,8 +120,8 @@ class _Tile:
             square = [self._mixed[start + offset, :] * factors for offset in range(_QUERIES)]
             for query, dimensions in enumerate(transpose_squares(square)):
                 results[query, span(start, _QUERIES)] = dimensions
-        for query in loop(minimum(_QUERIES, self._last + 1 - self._first)):
-            out[self._first + query, span(self._own, self._size)] = results[query, span(0, self._size)]
+        for row in loop(self._first, minimum(self._first + _QUERIES, self._last + 1)):
+            out[row, span(self._own, self._size)] = results[row - self._first, span(0, self._size)]
 
 
 @kernel
