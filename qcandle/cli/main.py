@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import qcandle
-from qcandle.cli import batch, bench, chat, console, inspect, options, perplexity, rewrite, run, serve, tokenize
+from qcandle.cli import batch, bench, chat, console, embed, inspect, options, perplexity, rewrite, run, serve, tokenize
 from qcandle.errors import QcandleError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_USING = (run.run, chat.chat, serve.serve, batch.batch, perplexity.perplexity, bench.bench)
+_USING = (run.run, chat.chat, serve.serve, batch.batch, embed.embed, perplexity.perplexity, bench.bench)
 for command in (*_USING, inspect.inspect, tokenize.tokenize, rewrite.quantize, rewrite.dequantize, rewrite.edit):
     app.command()(options.flattened(command))
 

@@ -26,6 +26,7 @@ def serve(
     parallel: options.Parallel = 8,
     queue: Annotated[int, Option(min=0, help="Requests that may wait; more get 429.")] = 64,
     max_body_bytes: Annotated[int, Option(min=1, help="Larger requests get 413.")] = 8 << 20,
+    truncate: Annotated[bool, Option("--truncate", help="Cut overlong texts to embed or rerank.")] = False,
     quiet: options.Quiet = False,
     *,
     loading: options.Loading,
@@ -50,7 +51,8 @@ def serve(
         raise access_error("listen on", f"{host}:{port}", error) from None
     with console.Reporter(quiet=quiet) as progress:
         loaded = loading.load(model, progress)
-        limits = Limits(context_length or min(loaded.context_length, _USUAL_CONTEXT), parallel, queue, max_body_bytes)
+        length = context_length or min(loaded.context_length, _USUAL_CONTEXT)
+        limits = Limits(length, parallel, queue, max_body_bytes, truncate)
         app = create_app(loaded, name or (Path(model).stem if Path(model).is_file() else model), limits, api_key)
         progress.silence()
     if not quiet:
