@@ -4,7 +4,10 @@ from dataclasses import replace
 
 from qcandle.graph.operations import DeltaShape
 from qcandle.models.config import Config, LayerConfig, Mixer, QueryKeyNorm
+from qcandle.models.encoder import Reranker
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
+
+_RANK_POOLING = 4
 
 
 def qwen2(keys: Keys) -> Config:
@@ -21,8 +24,9 @@ def qwen2moe(keys: Keys) -> Config:
 
 
 def qwen3(keys: Keys) -> Config:
-    """With experts or without."""
-    return keys.config(half_split=True, query_key_norm=QueryKeyNorm.HEADS)
+    """With experts or without. A reranker's file says so by its kind of pooling."""
+    network = Reranker if keys.raw("pooling_type") == _RANK_POOLING else None
+    return keys.config(half_split=True, query_key_norm=QueryKeyNorm.HEADS, network=network)
 
 
 def qwen35(keys: Keys) -> Config:
