@@ -33,8 +33,12 @@ FILE_TYPES = {  # the value of general.file_type
     "IQ4_XS": 30,
 }
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
-_KEPT = r"_norm\.weight|ffn_gate_inp\.weight|position_embd|token_types|ssm_conv1d|shortconv\.conv\.weight"
-_VALUES = r"attn_(v|qkv|kv_b)\.weight"
+_KEPT = (
+    r"_norm\.weight|ffn_gate_inp\.weight|position_embd|token_types|ssm_conv1d|shortconv\.conv\.weight"
+    r"|per_layer_model_proj|altup|laurel"
+)
+_TABLES = ("token_embd.weight", "per_layer_token_embd.weight")
+_VALUES = r"attn_(v|qkv|qkv_gate|kv_b)\.weight"
 
 
 def recipe_named(name: str) -> str:
@@ -59,24 +63,27 @@ class _Chooser:
     recipe: str
     layers: int
     value_tensors: list[str]  # in order of layer
+    down_tensors: list[str]  # likewise
     query_group: int
-    has_eight_experts: bool
+    experts: int
+    is_70b: bool  # whose values are small enough to spend more on
     is_tied: bool
     has_importance: bool
 
     def choose(self, name: str, columns: int) -> str:
         base = re.sub("_[SML]$", "", self.recipe)
-        if name == "output.weight" or (name == "token_embd.weight" and self.is_tied):
+        if name == "output.weight" or (name in _TABLES and self.is_tied):
             return "Q8_0" if base == "Q8_0" or columns % named(base).block_size else "Q6_K"
-        if self.has_eight_experts and (name in self.value_tensors or "attn_k.weight" in name):
+        if self.experts == 8 and (name in self.value_tensors or "attn_k.weight" in name):
             return "Q8_0"
         if name in self.value_tensors:
             chosen = self._for_values(self.value_tensors.index(name)) or base
-            is_70b = self.layers == 80 and self.query_group > 1  # whose values are small enough to spend more on
-            return "Q5_K" if is_70b and chosen in ("Q3_K", "Q4_K") else chosen
+            return "Q5_K" if self.is_70b and chosen in ("Q3_K", "Q4_K") else chosen
         if "attn_output.weight" in name:
             return self._for_attention_output() or base
-        return (self._for_down(_layer(name)) if "ffn_down" in name else None) or base
+        if name in self.down_tensors:  # without experts they are counted, which differs where some layers have none
+            return self._for_down(_layer(name) if self.experts > 1 else self.down_tensors.index(name)) or base
+        return base
 
     def _for_values(self, index: int) -> str | None:
         is_shared = self.query_group >= 4
@@ -98,7 +105,7 @@ class _Chooser:
         return None
 
     def _for_attention_output(self) -> str | None:
-        if self.has_eight_experts:
+        if self.experts == 8:
             raised = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS")
             return "Q5_K" if self.recipe in raised else None
         return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(self.recipe)
@@ -137,19 +144,24 @@ def choose_types(
 ) -> dict[str, GgmlDType]:
     """A type for each weight matrix. The first override whose pattern is in its name comes before the recipe."""
 
+    architecture = metadata.get("general.architecture")
+
     def count(key: str, default: int) -> int:
-        value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
+        value = metadata.get(f"{architecture}.{key}")
         value = value[0] if isinstance(value, list) and value else value
         return value if isinstance(value, int) else default
 
     heads = count("attention.head_count", 1)
     key_value_heads = count("attention.head_count_kv", heads)
+    layers = count("block_count", 0)
     chooser = _Chooser(
         recipe,
-        layers=count("block_count", 0),
+        layers=layers,
         value_tensors=sorted((name for name in tensors if re.search(_VALUES, name)), key=_layer),
+        down_tensors=sorted((name for name in tensors if re.search(r"ffn_down.*\.weight", name)), key=_layer),
         query_group=heads // key_value_heads if key_value_heads else 0,
-        has_eight_experts=count("expert_count", 0) == 8,
+        experts=count("expert_count", 0),
+        is_70b=layers == 80 and (architecture == "qwen2" or (architecture == "llama" and key_value_heads < heads)),
         is_tied="output.weight" not in tensors,
         has_importance=has_importance,
     )

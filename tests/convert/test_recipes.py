@@ -14,13 +14,30 @@ SHAPES = {  # variant, width, heads
     "dense": ("llama-rope-freqs-long", 256, 8),
     "tied, odd width": ("qwen2", 96, 6),
     "fused": ("phi3", 256, 4),
+    "tied, unusual tensors": ("qwen2", 256, 8),
+    "experts": ("qwen3moe", 256, 4),
+    "eighty layers": ("qwen3", 256, 4),
 }
+ONCE = "per_layer_token_embd per_layer_model_proj position_embd token_types cls cls.output dense_2"
+IN_RECURRENT_LAYERS = "attn_qkv_gate ssm_conv1d ssm_norm ssm_out attn_k_b inp_gate"
+
+
+def with_unusual_tensors(tensors):
+    """As in a hybrid, where some layers have no feed-forward part. The quantizer takes any names."""
+    recurrent = tuple(f"blk.{layer}." for layer in range(0, 17, 3))
+    names = ONCE.split() + [layer + name for layer in recurrent for name in IN_RECURRENT_LAYERS.split()]
+    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(recurrent)}
+    return kept | {f"{name}.weight": np.ones((2, 256), "f4") for name in names}
 
 
 def contents(shape):
     variant, width, heads = SHAPES[shape]
     keys = {"block_count": 17, "embedding_length": width, "feed_forward_length": 256, "attention.head_count": heads}
     metadata, tensors = tiny.contents(variant, **keys)
+    if "unusual" in shape:
+        tensors = with_unusual_tensors(tensors)
+    if "eighty" in shape:
+        metadata[f"{variant}.block_count"] = 80
     return metadata, {name: t for name, t in tensors.items() if name != "output.weight" or "tied" not in shape}
 
 
@@ -39,7 +56,8 @@ def test_recipes_choose_llama_cpps_types(shape):
     metadata, tensors = contents(shape)
     stored = {name: from_array(tensor) for name, tensor in tensors.items()}
     del expected["Q2_K_S"]  # llama.cpp makes it only with an importance matrix
-    assert {recipe: signature(choose_types(recipe, stored, metadata)) for recipe in expected} == expected
+    kept = {name: "F32" for name, tensor in tensors.items() if tensor.ndim > 1}
+    assert {recipe: signature(kept | choose_types(recipe, stored, metadata)) for recipe in expected} == expected
 
 
 if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and PYTHONPATH=tests
@@ -53,9 +71,8 @@ if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and 
         settings.ftype, source = file_type, tiny.write(f"{folder}/in", *contents(shape))
         if llama_cpp.llama_model_quantize(source.encode(), f"{folder}/out".encode(), settings):
             return None
-        return signature(
-            {t.name: t.tensor_type.name for t in gguf.GGUFReader(f"{folder}/out").tensors if len(t.shape) > 1}
-        )
+        matrices = [t for t in gguf.GGUFReader(f"{folder}/out").tensors if len(t.shape) > 1]
+        return signature({t.name: t.tensor_type.name for t in matrices})
 
     with tempfile.TemporaryDirectory() as scratch:
         found = {
