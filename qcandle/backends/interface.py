@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qcandle.graph.operations import MemorySlot
 from qcandle.graph.values import Value
 from qcandle.progress import Progress
 
 if TYPE_CHECKING:
     from qcandle.tensor.qtensor import QTensor
+
+ArrayReader: TypeAlias = Callable[[str, np.dtype[Any], tuple[int, ...]], NDArray[Any]]  # by name, dtype and shape
 
 
 class Cache(Protocol):
@@ -22,6 +25,7 @@ class Cache(Protocol):
     token read.
     """
 
+    type: str  # of its keys and values
     state: NDArray[Any]
     has_windows: bool  # or else it holds every length
 
@@ -30,6 +34,12 @@ class Cache(Protocol):
 
     def holds(self, length: int) -> bool:
         """Whether it still has all the keys and values that a token after so many of those read would see."""
+
+    def contents(self, slot: MemorySlot, lengths: Sequence[int]) -> dict[str, Callable[[], NDArray[Any]]]:
+        """By name, how to make arrays of what it `holds` for these lengths. They are (positions, heads, ...)."""
+
+    def restore(self, slot: MemorySlot, lengths: Sequence[int], read: ArrayReader) -> None:
+        """Take such arrays back."""
 
     def copy(self) -> Self: ...
 

@@ -1,9 +1,11 @@
 """`Context`: all that changes while a model reads a text."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from numbers import Integral
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from qcandle.backends.interface import Reading
 from qcandle.errors import FormatError, InputError
+from qcandle.runtime import saving
 from qcandle.runtime.damage import check_results
 from qcandle.runtime.runner import Result, Runner
 from qcandle.runtime.sequence import TokenSequence
@@ -23,6 +26,12 @@ _CHUNK_WITH_RESULTS = 64
 def shared_length(first: list[int], second: list[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a path is a str or a Path, not a {type(path).__name__}")
+    return Path(path)
 
 
 class _Claim:
@@ -42,12 +51,15 @@ class _Claim:
 class Context:
     """One thread at a time may use a context; any number of contexts may share a model."""
 
-    def __init__(self, runner: Runner, max_length: int | None) -> None:
+    def __init__(self, runner: Runner, max_length: int | None, path: str | os.PathLike[str] | None = None) -> None:
         config = runner.config
         if max_length is not None and (not isinstance(max_length, Integral) or max_length < 1):
             raise InputError(f"max_length must be a positive whole number, not {max_length!r}")
         self._runner = runner
-        self._sequence = TokenSequence(runner.program.new_cache())
+        if path is None:
+            self._sequence = TokenSequence(runner.program.new_cache())
+        else:
+            self._sequence, max_length = saving.restore(_as_path(path), runner, max_length)
         self._claim = _Claim()
         self._max_length = int(max_length or config.context_length)
         if config.learned_positions and self._max_length > config.context_length:
@@ -102,6 +114,12 @@ class Context:
         with self._claim:
             twin._sequence = self._sequence.copy()
         return twin
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file from which `model.context(path=path)` goes on, with the same bits."""
+        with self._claim:
+            self._catch_up()
+            saving.save(_as_path(path), self._runner, self._sequence, self._max_length)
 
     def _checked(self, ids: Iterable[int], after: int) -> list[int]:
         tokens = checked_ids(ids, self._runner.vocabulary_size)

@@ -10,6 +10,7 @@ from qcandle.graph.adapters import with_adapters
 from qcandle.graph.values import by_name, flattened, ordered
 from qcandle.models.decoder import build
 from qcandle.models.families import read_config
+from qcandle.runtime.identity import Identity
 from qcandle.runtime.runner import Runner
 from qcandle.runtime.tensors import runnable_tensors
 from qcandle.tensor.qtensor import QTensor
@@ -28,7 +29,13 @@ def load_runner(
     outputs = flattened(network.results)
     if changes := read_adapters(adapters, tensors, metadata["general.architecture"]):
         outputs = with_adapters(outputs, {name: tensor.shape for name, tensor in changes.items()})
-        used = {parameter.name for value in ordered(outputs) for parameter in value.parameters()}
-        if unused := changes.keys() - used:
-            raise FormatError(f"an adapter changes {min(unused).removesuffix('.lora_a')!r}, which cannot be adapted")
-    return Runner(network, device(by_name(outputs, network.results), tensors | changes, settings), settings)
+    used = {parameter.name for value in ordered(outputs) for parameter in value.parameters()}
+    if unused := changes.keys() - used:
+        raise FormatError(f"an adapter changes {min(unused).removesuffix('.lora_a')!r}, which cannot be adapted")
+    identity = Identity(metadata, tensors, changes, used, settings)
+    if not settings.mmap:  # or else the file stays in use, and is read whole only if a context is saved or restored
+        tensors |= identity.weights.watched()
+    program = device(by_name(outputs, network.results), tensors | changes, settings)
+    if not settings.mmap:
+        identity.weights.digest()  # so that nothing holds on to the file
+    return Runner(network, program, settings, identity)

@@ -7,17 +7,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.backends.interface import Program, Reading, Settings
+from qcandle.graph.operations import Remember, Rotate
+from qcandle.graph.values import flattened, ordered
 from qcandle.models.decoder import Decoder
+from qcandle.runtime.identity import Identity
 
 Result: TypeAlias = Literal["logits", "embeddings", "hidden states", "scores"]
 
 
 class Runner:
-    def __init__(self, network: Decoder, program: Program, settings: Settings) -> None:
+    def __init__(self, network: Decoder, program: Program, settings: Settings, identity: Identity) -> None:
         self.network = network
         self.config = network.config
         self.vocabulary_size = network.vocabulary_size
         self.program = program
+        self.identity = identity
+        order = ordered(flattened(network.results))
+        self.memory_slots = [value.slot for value in order if isinstance(value, Remember)]
+        self.ropes = {value.rope for value in order if isinstance(value, Rotate)}
         self.threads = settings.threads
         self.progress = settings.progress
 

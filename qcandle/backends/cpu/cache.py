@@ -4,8 +4,9 @@ Kernels find segments through a table, so a segment that has left every window i
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.backends.cpu.fused import Attention
-from qcandle.backends.interface import Settings
+from qcandle.backends.interface import ArrayReader, Settings
 from qcandle.errors import InputError
 from qcandle.graph.operations import Heads, MemorySlot, StateSlot
 from qcandle.graph.values import Value
@@ -41,6 +42,14 @@ def head_layout(size: int, value_size: int, cache_type: str) -> np.dtype[np.void
         raise InputError(f"a {cache_type} cache needs heads of an even size, and this model's have {size}")
     codes = [("keys", "i1", (size // 2, SEGMENT, 2)), ("values", "i1", (SEGMENT // 2, value_size, 2))]
     return np.dtype([*codes, ("key_scales", "f4", (SEGMENT,)), ("value_scales", "f4", (SEGMENT,))])
+
+
+def _by_position(heads: NDArray[np.void]) -> dict[str, NDArray[Any]]:
+    """Views of a segment's records of `head_layout`, whose elements are in the order (position, head, dimension)."""
+    if heads["keys"].dtype == np.float16:
+        return {"keys": heads["keys"].transpose(2, 0, 1), "values": heads["values"].transpose(1, 0, 2)}
+    codes = {"keys": heads["keys"].transpose(2, 0, 1, 3), "values": heads["values"].transpose(1, 3, 0, 2)}
+    return codes | {name: heads[name].T for name in ("key_scales", "value_scales")}
 
 
 def segments_in(positions: Any) -> Any:
@@ -114,6 +123,7 @@ class Layout:
 class Cache:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self.type = layout.cache_type
         self.has_windows = any(shelf.forgets for shelf in layout.shelves)
         self.state = zeros(np.float32, layout.state_bytes // 4)
         self._segments: list[dict[int, NDArray[np.uint8]]] = [{} for _ in layout.shelves]  # each shelf's, by number
@@ -150,8 +160,40 @@ class Cache:
         shelves = zip(self._layout.shelves, self._segments, strict=True)
         return all(number in segments for shelf, segments in shelves for number in shelf.needed(length))
 
+    def _parts(self, slot: MemorySlot, segment: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        record = head_layout(slot.size, slot.value_size, self.type)
+        return _by_position(np.frombuffer(segment, record, slot.heads, self._layout.memories[slot].offset))
+
+    def _extent(self, slot: MemorySlot, lengths: Sequence[int]) -> tuple[list[int], int]:
+        """The numbers of the segments that those lengths need, and how many of their positions are in the text."""
+        shelf = self._layout.shelves[self._layout.memories[slot].shelf]
+        numbers = sorted({number for length in lengths for number in shelf.needed(length)})
+        return numbers, sum(min(SEGMENT, max(lengths) - number * SEGMENT) for number in numbers)
+
+    def contents(self, slot: MemorySlot, lengths: Sequence[int]) -> dict[str, Callable[[], NDArray[Any]]]:
+        numbers, positions = self._extent(slot, lengths)
+        segments = self._segments[self._layout.memories[slot].shelf]
+        parts = [self._parts(slot, segments[number]) for number in numbers]
+
+        def joined(name: str) -> NDArray[Any]:
+            return np.concatenate([part[name].reshape(SEGMENT, slot.heads, -1) for part in parts])[:positions]
+
+        return {name: partial(joined, name) for name in parts[0]} if parts else {}
+
+    def restore(self, slot: MemorySlot, lengths: Sequence[int], read: ArrayReader) -> None:
+        numbers, positions = self._extent(slot, lengths)
+        shelf = self._layout.memories[slot].shelf
+        arrays: dict[str, NDArray[Any]] = {}
+        for index, number in enumerate(numbers):
+            segment = self._segments[shelf].get(number)
+            for name, view in self._parts(slot, self._add(shelf, number) if segment is None else segment).items():
+                if name not in arrays:
+                    whole = read(name, view.dtype, (positions, slot.heads, view.size // (SEGMENT * slot.heads)))
+                    arrays[name] = np.pad(whole, [(0, len(numbers) * SEGMENT - positions), (0, 0), (0, 0)])
+                view[:] = arrays[name].reshape(len(numbers), *view.shape)[index]
+
     def copy(self) -> Self:
-        twin = type(self)(self._layout)
+        twin = self.__class__(self._layout)
         twin.state[:] = self.state
         for shelf, segments in enumerate(self._segments):
             for number, segment in segments.items():

@@ -1,17 +1,19 @@
 """What a text leaves behind, in float64."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Self
 
 import numpy as np
 
+from qcandle.backends.interface import ArrayReader
 from qcandle.backends.numba.compiling import Floats
 from qcandle.graph.operations import MemorySlot, StateSlot
 
 
 class Cache:
+    type = "F64"
     has_windows = False  # it forgets nothing
 
     def __init__(self, state_slots: Sequence[StateSlot]) -> None:
@@ -43,6 +45,13 @@ class Cache:
 
     def holds(self, length: int) -> bool:
         return True
+
+    def contents(self, slot: MemorySlot, lengths: Sequence[int]) -> dict[str, Callable[[], Floats]]:
+        return {"keys_and_values": self._memories[slot][: max(lengths)].view}
+
+    def restore(self, slot: MemorySlot, lengths: Sequence[int], read: ArrayReader) -> None:
+        shape = max(lengths), slot.heads, slot.size + slot.value_size
+        self._memories[slot] = read("keys_and_values", np.dtype(np.float64), shape).copy()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
