@@ -1,5 +1,6 @@
 """Byte-level BPE vocabularies: `tokenizer.ggml.model` is "gpt2"."""
 
+import string
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +9,17 @@ from qcandle.files.values import setting
 from qcandle.text.scheme import WordByWord
 from qcandle.text.splitting import SPLITTINGS
 from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
+from qcandle.text.windows import MARGIN
 
 # Tokens spell a visible Latin-1 byte as itself, and the other bytes as the characters from 256 on.
 _VISIBLE = [byte for byte in range(33, 256) if chr(byte).isprintable()]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_HIDDEN)}
+
+
+def usable_merges(merges: list[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in merges)
+    return [(left, right) for left, _, right in pairs if left + right in ids and left in ids and right in ids]
 
 
 class BytePairs(WordByWord):
@@ -31,12 +38,14 @@ class BytePairs(WordByWord):
         from tokenizers.models import BPE
 
         ids = self.vocabulary.encodable()
-        pairs = (merge.partition(" ") for merge in self._merges)
-        merges = [(left, right) for left, _, right in pairs if left + right in ids and left in ids and right in ids]
-        return BPE(ids, merges, ignore_merges=self._splitting.whole_words)
+        return BPE(ids, usable_merges(self._merges, ids), ignore_merges=self._splitting.whole_words)
 
     def _pre_tokenizer(self) -> Any:
         return self._splitting.pre_tokenizer()
+
+    def _encode_start(self, window: str) -> tuple[list[int], int]:
+        """A number at the end waits for the next window, since its digits may be grouped from the right."""
+        return super()._encode_start(window[:-MARGIN] + window[-MARGIN:].rstrip(string.digits))
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

@@ -31,8 +31,9 @@ class Scheme(ABC):
 
     vocabulary: Vocabulary
     adds_space = False  # before a text, so decoding drops one
-    adds_bos = False  # unless the file says otherwise
+    adds_bos = False  # this and the next two, unless the file says otherwise
     adds_eos = False
+    space_after_special = True  # where it adds one before a text
 
     def frame(self, metadata: Mapping[str, Any]) -> Frame:
         def part(name: str, token: int | None, default: bool) -> list[int]:

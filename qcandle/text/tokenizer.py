@@ -14,7 +14,7 @@ from qcandle.files import model_file
 from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
-from qcandle.text.byte_pairs import BytePairs
+from qcandle.text.character_pairs import CharacterPairs, byte_or_character_pairs
 from qcandle.text.messages import Disguise, Message, plain
 from qcandle.text.scheme import Scheme
 from qcandle.text.sentence_piece import SentencePiece
@@ -27,7 +27,8 @@ from qcandle.text.word_piece import WordPiece
 _NOT_SPELLED = frozenset({TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED})
 _SCHEMES: dict[str, Callable[[Mapping[str, Any]], Scheme]] = {
     "llama": SentencePiece,
-    "gpt2": BytePairs,
+    "gpt2": byte_or_character_pairs,
+    "gemma4": CharacterPairs,
     "bert": WordPiece,
     "t5": Unigram,
 }
@@ -57,7 +58,9 @@ class Tokenizer:
         self._tool_template: str | None = setting(metadata, "tokenizer.chat_template.tool_use", str, None)
         self._edges = Edges.read(metadata, vocabulary)
         self._composes: bool = setting(metadata, PREFIX + "normalizer.nfc", bool, False)
-        self._space_after_special: bool = setting(metadata, OWN_PREFIX + "space_after_special", bool, True)
+        self._space_after_special: bool = setting(
+            metadata, OWN_PREFIX + "space_after_special", bool, self._scheme.space_after_special
+        )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Tokenizer:

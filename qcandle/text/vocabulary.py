@@ -19,7 +19,7 @@ class TokenType(IntEnum):
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
-    *("[e~[", "<|flush|>", "<|calls|>"),
+    *("[e~[", "<|flush|>", "<|calls|>", "<turn|>", "<|tool_response>"),
 )
 # A model of code ends an answer by padding it, or by starting another file or repository. A key overrides the names.
 _CODE_ENDS = {

@@ -144,7 +144,7 @@ def test_a_hostile_or_broken_template_fails_alone(source, monkeypatch):
         *((text, {}, "stop") for text in ("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<reponame>", "[EOT]")),
         ("<next>", {"fim_sep_token_id": talker.THINK}, "stop"),
         ("<next>", {"eos_token_ids": [talker.END, talker.THINK]}, "stop"),
-        ("[e~[", {}, "stop"),
+        *((text, {}, "stop") for text in ("[e~[", "<turn|>", "<|tool_response>")),
         ("<|fim_middle|>", {}, "length"),
     ],
 )
