@@ -11,6 +11,10 @@ from qcandle.text.nesting import check_nesting
 
 Message = Mapping[str, Any]
 
+_ANALYSIS = "<|channel|>analysis<|message|>"
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+_FINAL = "<|channel|>final<|message|>"
+
 
 def _text(part: Any) -> str:
     text = part.get("text") if isinstance(part, Mapping) else part
@@ -33,6 +37,15 @@ def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
         parts = content if isinstance(content, list | tuple) else [content]
         copies.append({**message, "content": "".join(map(_text, parts))})
     return copies
+
+
+def with_channels_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """An answer as gpt-oss wrote it, in the two fields that its template asks for."""
+    if message["role"] != "assistant" or not message["content"].startswith((_ANALYSIS, _FINAL)):
+        return message
+    before, _, content = message["content"].partition(_FINAL)
+    thinking = before.removeprefix(_ANALYSIS).removesuffix(_NEXT_MESSAGE)
+    return message | {"content": content} | ({"thinking": thinking} if thinking else {})
 
 
 class Disguise:

@@ -15,7 +15,7 @@ from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
 from qcandle.text.character_pairs import CharacterPairs, byte_or_character_pairs
-from qcandle.text.messages import Disguise, Message, plain
+from qcandle.text.messages import Disguise, Message, plain, with_channels_apart
 from qcandle.text.scheme import Scheme
 from qcandle.text.sentence_piece import SentencePiece
 from qcandle.text.special_tokens import Edges, SpecialTokens
@@ -154,7 +154,10 @@ class Tokenizer:
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
-        text = render(source, variables | disguise.hide(given | {"messages": plain(messages)}))
+        turns = plain(messages)
+        if vocabulary.has_channels:
+            turns = list(map(with_channels_apart, turns))
+        text = render(source, variables | disguise.hide(given | {"messages": turns}))
         check(disguise.reveal(text))
         return self._opened(self._encode(text, self._specials, disguise.reveal))
 
@@ -163,7 +166,8 @@ class Tokenizer:
         kind = vocabulary.types[token] if token < len(vocabulary.tokens) else TokenType.UNUSED  # a row of padding
         if kind not in _NOT_SPELLED:
             return self._scheme.piece(token)
-        is_shown = kind == TokenType.USER_DEFINED or (special and kind != TokenType.UNUSED)
+        is_text = kind == TokenType.USER_DEFINED or token in vocabulary.always_shown
+        is_shown = is_text or (special and kind != TokenType.UNUSED)
         return self._scheme.literal(token) if is_shown else b""
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:

@@ -19,8 +19,10 @@ class TokenType(IntEnum):
 _TURN_ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<|eot|>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
-    *("[e~[", "<|flush|>", "<|calls|>", "<turn|>", "<|tool_response>"),
+    *("[e~[", "<|flush|>", "<|calls|>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<|ifm|im_end|>"),
 )
+_MESSAGE_END = "<|end|>"
+_CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 # A model of code ends an answer by padding it, or by starting another file or repository. A key overrides the names.
 _CODE_ENDS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
@@ -52,22 +54,34 @@ class Vocabulary:
 
         self.bos, self.eos, self.unknown, self.padding = map(special, ("bos", "eos", "unknown", "padding"))
         self.separator = special("seperator")  # as GGUF spells it
-        by_name = [self.ids[text] for text in _TURN_ENDS if text in self.ids]
-        if "</s>" in self.ids and self.types[self.ids["</s>"]] != TokenType.NORMAL:  # elsewhere it is HTML
-            by_name.append(self.ids["</s>"])
+        by_name = self._found(*_TURN_ENDS)
+        by_name += [token for token in self._found("</s>") if self.types[token] != TokenType.NORMAL]  # else it is HTML
+        if self._has("<|header_start|>"):  # Llama 4 then waits for a tool, where other models go on
+            by_name += self._found("<|eom|>")
         for name, texts in _CODE_ENDS.items():
             if special(name) is None:
-                by_name += [self.ids[text] for text in texts if text in self.ids]
+                by_name += self._found(*texts)
         for token in by_name:
             self.types[token] = TokenType.CONTROL
-        if "<|flush|>" in self.ids and "<|calls|>" in self.ids:  # Solar's `<|end|>` closes a thought, not the turn
-            by_name = [token for token in by_name if self.tokens[token] != "<|end|>"]
         by_key = [*map(special, ("eos", "eot", "eom", *_CODE_ENDS)), *listed(metadata, "eos_token_ids", {int}, [])]
-        self.turn_ends = frozenset(t for t in (*by_key, *by_name) if t is not None and 0 <= t < len(self.tokens))
+        ends = frozenset(t for t in (*by_key, *by_name) if t is not None and 0 <= t < len(self.tokens))
+
+        # A turn of gpt-oss or Solar is several messages. Their marks are shown, to tell reasoning from the answer.
+        self.has_channels = self._has("<|return|>", "<|call|>")
+        within_turn = self._found(_MESSAGE_END) if self.has_channels or self._has("<|flush|>", "<|calls|>") else []
+        self.turn_ends = ends.difference(within_turn)
+        self.always_shown = frozenset(within_turn + self._found(*_CHANNEL_MARKS))
+        self.suppressed = [t for t in listed(metadata, "suppress_tokens", {int}, []) if 0 <= t < len(self.tokens)]
 
         unusual = [(text, t) for t, (text, kind) in enumerate(zip(self.tokens, self.types, strict=False)) if kind != 1]
         self.controls = {text: t for text, t in unusual if text and self.is_control(t)}
         self.added = {text: t for text, t in unusual if text and self.types[t] == TokenType.USER_DEFINED}
+
+    def _found(self, *texts: str) -> list[int]:
+        return [self.ids[text] for text in texts if text in self.ids]
+
+    def _has(self, *texts: str) -> bool:
+        return all(text in self.ids for text in texts)
 
     def is_control(self, token: int) -> bool:
         return self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import talker
+from support import talker, tiny
 
 from qcandle import QcandleError, Tokenizer, load
 from qcandle.text import template_budget
@@ -159,3 +159,46 @@ def test_end_closes_only_a_thought_where_other_tokens_close_the_turn(talker_path
     tokens = [*talker.byte_pair_keys()["tokenizer.ggml.tokens"][:-3], *others, "<|end|>"]
     model = load(talker_path, metadata={"tokenizer.ggml.tokens": tokens})
     assert model.generate("hello", max_tokens=2, sampler=lambda _: talker.THINK).finish_reason == reason
+
+
+def with_controls(*controls, **keys):
+    """The talker's vocabulary with more control tokens."""
+    plain = talker.byte_pair_keys()
+    keys["tokens"] = plain["tokenizer.ggml.tokens"] + list(controls)
+    keys["token_type"] = plain["tokenizer.ggml.token_type"] + [3] * len(controls)
+    return plain | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+HARMONY = ("<|end|>", "<|return|>", "<|call|>", "<|start|>", "<|channel|>", "<|message|>")
+REASONED = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+
+
+@pytest.mark.parametrize("ending", ["<|return|>", "<|call|>"])
+def test_gpt_oss_goes_on_after_its_reasoning(tmp_path, ending):
+    vocabulary = with_controls(*HARMONY, eot_token_id=talker.THINK + 1)  # even if a key names `<|end|>`
+    model = load(tiny.write(tmp_path / "model.gguf", *talker.contents(vocabulary=vocabulary)))
+    ids = iter(model.tokenizer.encode(REASONED + ending, parse_special=True))
+    done = model.generate("hello", max_tokens=50, sampler=lambda _: next(ids))
+    assert (done.text, done.finish_reason) == (REASONED, "stop")
+
+
+@pytest.mark.parametrize(
+    ("role", "content", "expected"),
+    [
+        ("assistant", REASONED, "Hm./Yes."),
+        ("assistant", "<|channel|>analysis<|message|>Cut sh", "Cut sh/"),
+        ("assistant", "<|channel|>final<|message|>Yes.", "/Yes."),
+        ("assistant", "Yes.", "/Yes."),
+        ("user", REASONED, "/" + REASONED),
+    ],
+)
+def test_gpt_oss_gets_its_answer_back_in_two_fields(role, content, expected):
+    template = {"tokenizer.chat_template": "{{ messages[0].thinking }}/{{ messages[0].content }}"}
+    ids = Tokenizer(with_controls(*HARMONY) | template).encode_chat([{"role": role, "content": content}])
+    assert ids == BPE.encode(expected)
+
+
+def test_only_llama_4_ends_a_turn_with_a_message():
+    eom = talker.THINK + 1
+    assert eom in Tokenizer(with_controls("<|eom|>", "<|header_start|>"))._vocabulary.turn_ends
+    assert eom not in Tokenizer(with_controls("<|eom|>", "<|start|>"))._vocabulary.turn_ends
