@@ -33,11 +33,11 @@ def _spilled(x: Vec) -> View:
     return lanes
 
 
-def _rows_of(right: View, depth: Int, columns: span, upcoming: View) -> Iterator[Vec]:
-    """A loop down the columns, that fetches as much of `upcoming` as it reads. It may pass an odd `depth` by one."""
+def _rows_of(right: View, first: Int, end: Int, columns: span, upcoming: View) -> Iterator[Vec]:
+    """A loop down the columns, that fetches as much of `upcoming` as it reads. It may begin or end a row too far."""
     unroll = 1 if right.shape[0] % 2 else 2
     row_bytes = 2 * columns.lanes
-    for start in loop(0, depth, unroll):
+    for start in loop(first // unroll * unroll, end, unroll):
         upcoming.prefetch(2 * columns.start * right.shape[0] + start * row_bytes, unroll * row_bytes, level=2)
         yield from (start + offset for offset in range(unroll))
 
@@ -66,15 +66,19 @@ class Halves:
         row[:] = weights
 
     def scores(self, queries: list[View], cached: View, keys: span) -> list[Vec]:
-        return self._multiply(queries, cached.keys, cached.keys.shape[0], keys, cached.values)
+        return self._multiply(queries, cached.keys, 0, cached.keys.shape[0], keys, cached.values)
 
-    def mixed(self, weights: list[View], cached: View, visible: Vec, columns: span, upcoming: View) -> list[Vec]:
-        return self._multiply(weights, cached.values, visible, columns, upcoming.keys)
+    def mixed(
+        self, weights: list[View], cached: View, first: Vec, end: Vec, columns: span, upcoming: View
+    ) -> list[Vec]:
+        return self._multiply(weights, cached.values, first, end, columns, upcoming.keys)
 
-    def _multiply(self, left: list[View], right: View, depth: Int, columns: span, upcoming: View) -> list[Vec]:
+    def _multiply(
+        self, left: list[View], right: View, first: Int, end: Int, columns: span, upcoming: View
+    ) -> list[Vec]:
         """For each row of `left`, the sum over i of row[i] * right[i, columns]."""
         sums = _zero_sums(np.float32, len(left), columns.lanes)
-        for i in _rows_of(right, depth, columns, upcoming):
+        for i in _rows_of(right, first, end, columns, upcoming):
             widened = from_half(right[i, columns])
             for row, factors in enumerate(left):
                 sums[row, :] = fma(widened, factors[i], sums[row, :])
@@ -133,16 +137,20 @@ class Bytes:
     def scores(self, queries: list[View], cached: View, keys: span) -> list[Vec]:
         for scales in (cached.key_scales, cached.value_scales):
             scales.prefetch(4 * keys.start, 4 * keys.lanes)
-        sums = self._multiply(queries, cached.keys, cached.keys.shape[0], keys, cached.values)
+        sums = self._multiply(queries, cached.keys, 0, cached.keys.shape[0], keys, cached.values)
         return [row * cached.key_scales[keys] for row in sums]
 
-    def mixed(self, weights: list[View], cached: View, visible: Vec, columns: span, upcoming: View) -> list[Vec]:
-        return self._multiply(weights, cached.values, ceil_div(visible, 2), columns, upcoming.keys)
+    def mixed(
+        self, weights: list[View], cached: View, first: Vec, end: Vec, columns: span, upcoming: View
+    ) -> list[Vec]:
+        return self._multiply(weights, cached.values, first // 2, ceil_div(end, 2), columns, upcoming.keys)
 
-    def _multiply(self, left: list[View], right: View, depth: Int, columns: span, upcoming: View) -> list[Vec]:
-        """As for `Halves`, with `depth` in pairs."""
+    def _multiply(
+        self, left: list[View], right: View, first: Int, end: Int, columns: span, upcoming: View
+    ) -> list[Vec]:
+        """As for `Halves`, with `first` and `end` in pairs."""
         sums = _zero_sums(np.int32, len(left), columns.lanes)
-        for i in _rows_of(right, depth, columns, upcoming):
+        for i in _rows_of(right, first, end, columns, upcoming):
             pairs = right.at(i, columns.start).run(2 * columns.lanes).astype(np.int16).view(np.int32)
             for row, factors in enumerate(left):
                 sums[row, :] = add_pair_products(sums[row, :], pairs, factors[i].view(np.int32))

@@ -77,11 +77,12 @@ def attend_segment(
     value_size = cached.values.shape[1]
     width = target.current().lanes * target.current().registers // 8
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
-    visible = minimum(tile[-1].last_key + 1, SEGMENT)
+    first = maximum(tile[0].too_old + 1, 0)  # no query of the tile sees a key outside these
+    end = minimum(tile[-1].last_key + 1, SEGMENT)
     scores = local(np.float32, rows, SEGMENT)
     factors = local(np.float32, rows, 2)
-    with when(visible > 0):
-        for key in loop(0, visible, width):
+    with when(first < end):
+        for key in loop(first // width * width, end, width):
             sums = products.scores([q.vector for q in tile], cached, span(key, width))
             for row in range(rows):
                 scores[row, span(key, width)] = sums[row]
@@ -95,7 +96,7 @@ def attend_segment(
             products.put_weights(scores[index], weights, cached)
             factors[index, :] = _merge_totals(partial, peak, total(weights))
         for columns in _spans(value_size, width):
-            sums = products.mixed([scores[row] for row in range(rows)], cached, visible, columns, upcoming)
+            sums = products.mixed([scores[row] for row in range(rows)], cached, first, end, columns, upcoming)
             for row, (*_, partial) in enumerate(tile):
                 with when(count > row):
                     partial.values[columns] = _blend(partial.values[columns], sums[row], factors[row, :])
