@@ -86,7 +86,9 @@ def read_forwards(runner: Runner, passages: Sequence[Passage], result: Result, *
     start = _common_start(passages) if only_last and passages else []
     rests = [passage.ids[len(start) :] for passage in passages]
     contexts = [Context(runner, None)]
-    contexts[0]._skim(start)
+    for _ in _in_chunks(contexts[0], start, result, only_last=True):
+        pass
+    contexts[0]._sequence.set_checkpoint()
     room = contexts[0].max_length - len(start)
 
     for index, ids in enumerate(rests):
