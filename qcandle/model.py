@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from qcandle.backends.interface import Settings
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
-from qcandle.devices import device_named
+from qcandle.devices import cache_type_named, device_named
 from qcandle.embedding.passages import RERANK_TEMPLATE, Fitting, Passage, filled_templates, joined_pairs
 from qcandle.embedding.pooling import Embedding, Ranking
 from qcandle.errors import InputError
@@ -85,9 +85,10 @@ class Model:
             use = "rerank" if "scores" in self._open_runner().network.results else "embed"
             raise InputError(f"this model is {kind}: it can {use} texts, but cannot generate or predict tokens")
 
-    def context(self, *, max_length: int | None = None) -> Context:
+    def context(self, *, max_length: int | None = None, path: str | os.PathLike[str] | None = None) -> Context:
+        """An empty one, or the one that `Context.save` wrote to `path`."""
         self._check_generates()
-        return Context(self._open_runner(), max_length)
+        return Context(self._open_runner(), max_length, path)
 
     def _encode(
         self, prompt: Prompt, options: Options, max_length: int | None = None, *, is_continued: bool = False
@@ -253,13 +254,16 @@ def load(
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, QTensor | ArrayLike | None] | None = None,
     adapters: Mapping[Any, float] | None = None,
+    cache_type: str = "F16",
 ) -> Model:
     """`source` is a GGUF or GGML file, a folder of safetensors, or a name on the Hugging Face hub.
 
     `device` is "cpu", or "numba" for plain kernels in float64.
     `metadata` and `tensors` are merged over the file's, and None removes an entry. `adapters` maps paths to scales.
+    A `cache_type` of "Q8_0" halves the memory of keys and values.
     """
     compile_graph = device_named(device)
+    cache_type = cache_type_named(cache_type, device)
     threads = thread_count(threads)
     progress = progress or silent
     if not all(isinstance(given, Mapping | None) for given in (metadata, tensors, adapters)):
@@ -271,5 +275,5 @@ def load(
         stored = {
             name: t if isinstance(t, QTensor) else from_array(np.array(t)) for name, t in given.items() if t is not None
         }
-        runner = load_runner(keys, stored, adapters or {}, compile_graph, Settings(threads, mmap, progress))
+        runner = load_runner(keys, stored, adapters or {}, compile_graph, Settings(threads, mmap, progress, cache_type))
         return Model(keys, runner, device)
