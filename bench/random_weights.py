@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import newer_shapes
 import numpy as np
 
 import qcandle
@@ -67,8 +68,9 @@ def _shapes(architecture: str, n: dict[str, int]) -> Iterator[tuple[str, tuple[i
     yield from ((f"blk.{index}.{name}", shape) for index in range(n["layers"]) for name, shape in (layer | ffn).items())
 
 
-def write_model(shape: str, recipe: str, path: str) -> None:
-    """`recipe` may also be a type without a quantizer, which then goes to every matrix of the layers."""
+def _contents(shape: str) -> tuple[str, dict[str, Any], newer_shapes.Shapes]:
+    if shape not in SHAPES:
+        return newer_shapes.contents(shape)
     architecture, n = SHAPES[shape]
     keys: dict[str, Any] = {
         "block_count": n["layers"],
@@ -76,29 +78,45 @@ def write_model(shape: str, recipe: str, path: str) -> None:
         "feed_forward_length": n["hidden"],
     }
     keys |= {"attention.head_count": n["heads"], "attention.head_count_kv": n["kv"], "vocab_size": n["vocabulary"]}
-    keys |= {"attention.key_length": n["size"], "attention.value_length": n["size"], "context_length": 8192}
-    keys |= {"attention.layer_norm_rms_epsilon": 1e-6} | (
-        {"attention.sliding_window": 512} if architecture == "gemma3" else {}
-    )
+    keys |= {"attention.key_length": n["size"], "attention.value_length": n["size"]}
+    if architecture == "gemma3":
+        keys["attention.sliding_window"] = 512
     if architecture == "qwen3moe":
         keys |= {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": n["hidden"]}
+    return architecture, keys, {f"{name}.weight": size for name, size in _shapes(architecture, n)}
+
+
+def _types(recipe: str, tensors: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    if recipe == "MXFP4_MOE":  # as gpt-oss is published
+        return {name: "MXFP4" if "_exps" in name else "Q8_0" for name in choose_types("Q8_0", tensors, metadata)}
+    if recipe in FILE_TYPES:
+        return choose_types(recipe, tensors, metadata)
+    types = choose_types("Q4_0", tensors, metadata)
+    return {name: recipe if name.startswith("blk") else dtype for name, dtype in types.items()}
+
+
+def write_model(shape: str, recipe: str, path: str) -> None:
+    """`recipe` may also be a type without a quantizer, which then goes to every matrix of the layers."""
+    architecture, keys, shapes = _contents(shape)
+    keys |= {"attention.layer_norm_rms_epsilon": 1e-6, "context_length": 8192}
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
 
     def deferred(dtype: Any, size: tuple[int, ...]) -> qcandle.QTensor:
         return Deferred(named(dtype), size, lambda: random_tensor(dtype, *size))
 
-    tensors: dict[str, Any] = {f"{name}.weight": deferred("F32", size) for name, size in _shapes(architecture, n)}
-    types = choose_types(recipe if recipe in FILE_TYPES else "Q4_0", tensors, metadata)
-    for name, tensor in tensors.items():
-        dtype = (
-            recipe if recipe not in FILE_TYPES and name.startswith("blk") and name in types else types.get(name, "F32")
-        )
-        tensors[name] = deferred(dtype, tensor.shape) if len(tensor.shape) > 1 else np.ones(tensor.shape, np.float32)
+    tensors: dict[str, Any] = {name: deferred("F32", size) for name, size in shapes.items()}
+    types = _types(recipe, tensors, metadata)
+    for name, size in shapes.items():
+        if name.endswith(("ssm_a", ".bias")):  # a bias that was large would choose the experts
+            tensors[name] = np.full(size, -0.01, np.float32)
+        else:
+            tensors[name] = deferred(types.get(name, "F32"), size) if len(size) > 1 else np.ones(size, np.float32)
     qcandle.save(path, tensors, metadata)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4 or sys.argv[1] not in SHAPES:
-        sys.exit(f"usage: random_weights.py {'|'.join(SHAPES)} RECIPE OUT.gguf")
+    names = [*SHAPES, *newer_shapes.LAYOUTS]
+    if len(sys.argv) != 4 or sys.argv[1] not in names:
+        sys.exit(f"usage: random_weights.py {'|'.join(names)} RECIPE OUT.gguf")
     write_model(*sys.argv[1:])
