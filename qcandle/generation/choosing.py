@@ -19,6 +19,7 @@ class Chooser:
         bias = options.get("logit_bias") or {}
         if not isinstance(bias, Mapping) or not all(isinstance(b, Real) and b < np.inf for b in bias.values()):
             raise InputError("logit_bias maps token ids to numbers, or to -inf to ban a token")
+        bias = {token: -np.inf for token in tokenizer._vocabulary.suppressed if token < vocabulary_size} | dict(bias)
         self._biased = np.array(checked_ids(bias, vocabulary_size), np.int64)
         self._biases = np.array(list(bias.values()), np.float64)
         self._constraint = None

@@ -44,3 +44,9 @@ def test_a_prompt_is_not_continued_after_an_eos_but_an_embedding_keeps_it(model,
     assert closing.generate("ab", max_tokens=1).prompt_tokens == [*b"ab"]
     assert closing.generate_many(["ab"], max_tokens=1)[0].prompt_tokens == [*b"ab"]
     np.testing.assert_array_equal(closing.embed("ab"), model.embed([[*b"ab", talker.END]])[0])
+
+
+def test_a_token_that_the_file_suppresses_is_not_sampled(talker_path, model):
+    (likeliest,) = model.generate("hello", temperature=0, max_tokens=1).tokens
+    changed = qcandle.load(talker_path, metadata={"tokenizer.ggml.suppress_tokens": [likeliest]})
+    assert likeliest not in changed.generate("hello", temperature=0, max_tokens=9).tokens
