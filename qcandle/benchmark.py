@@ -114,9 +114,11 @@ def benchmark(load: Callable[[], Model], workload: Workload, rounds: int, profil
         if tallies is None:
             return timed
         tally, wall = tallies[index]
-        positions_read = sum(before + min(end, tokens) for end in range(step, tokens + step, step))
+        cache = runner.program.new_cache()
+        end = before + tokens
+        cache_bytes = sum(cache.bytes_seen(start, min(start + step, end)) for start in range(before, end, step))
         seconds = tokens / median(series)
-        traffic = (tally.weight_bytes + positions_read * runner.config.cache_bytes_per_token) / seconds
+        traffic = (tally.weight_bytes + cache_bytes) / seconds
         work = tally.multiply_adds / seconds
         return replace(
             timed,

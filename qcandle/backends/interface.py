@@ -35,6 +35,9 @@ class Cache(Protocol):
     def holds(self, length: int) -> bool:
         """Whether it still has all the keys and values that a token after so many of those read would see."""
 
+    def bytes_seen(self, start: int, end: int) -> int:
+        """Of the keys and values that a step over these positions reads."""
+
     def contents(self, slot: MemorySlot, lengths: Sequence[int]) -> dict[str, Callable[[], NDArray[Any]]]:
         """By name, how to make arrays of what it `holds` for these lengths. They are (positions, heads, ...)."""
 

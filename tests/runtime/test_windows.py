@@ -33,6 +33,7 @@ def test_only_the_layers_without_a_window_grow(model_of):
         sizes.append(cache_bytes(context))
     layer = 2 * 16 * 4  # bytes for each position
     assert sizes == [(2 * length + 256) * layer for length in (1024, 2048, 3072)]
+    assert context._sequence.cache.bytes_seen(3071, 3072) == (2 * 3072 + 20) * layer
 
 
 @pytest.mark.parametrize(

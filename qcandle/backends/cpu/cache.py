@@ -160,6 +160,9 @@ class Cache:
         shelves = zip(self._layout.shelves, self._segments, strict=True)
         return all(number in segments for shelf, segments in shelves for number in shelf.needed(length))
 
+    def bytes_seen(self, start: int, end: int) -> int:
+        return sum((end - shelf.oldest_seen(start)) * shelf.segment_bytes // SEGMENT for shelf in self._layout.shelves)
+
     def _parts(self, slot: MemorySlot, segment: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         record = head_layout(slot.size, slot.value_size, self.type)
         return _by_position(np.frombuffer(segment, record, slot.heads, self._layout.memories[slot].offset))

@@ -46,6 +46,9 @@ class Cache:
     def holds(self, length: int) -> bool:
         return True
 
+    def bytes_seen(self, start: int, end: int) -> int:
+        return sum(memory[:end].nbytes for memory in self._memories.values())
+
     def contents(self, slot: MemorySlot, lengths: Sequence[int]) -> dict[str, Callable[[], Floats]]:
         return {"keys_and_values": self._memories[slot][: max(lengths)].view}
 
