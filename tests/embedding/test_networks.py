@@ -1,0 +1,112 @@
+"""Each encoder and head, against plain float64 and against llama.cpp."""
+
+import gguf
+import numpy as np
+import pytest
+from support import encoders, talker
+from support.encoders import CLS, SEP, Reference
+
+import qcandle
+
+TEXTS = ["a cat", "", "the quick brown fox jumps over the lazy dog " * 3, "seventeen letters"]
+QUERY = "which fox"
+EMBEDDERS = {"bert": "mean", "nomic-bert": "cls", "gemma-embedding": "mean", "qwen3 embedder": "last"}
+RERANKERS = ["cross-encoder", "roberta cross-encoder", "qwen3 reranker"]
+WAYS = [("cpu", "F32"), ("cpu", "Q8_0"), ("numba", "Q8_0")]
+
+
+def reference(variant, path):
+    tensors = gguf.GGUFReader(path).tensors
+    return Reference(variant, {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in tensors})
+
+
+def tolerance(variant, device, matrices):
+    if device == "cpu" and matrices == "Q8_0":
+        return 0.06
+    return 3e-3 if device == "cpu" and "qwen3" in variant else 2e-5  # a decoder's cache is float16
+
+
+@pytest.mark.parametrize(("device", "matrices"), WAYS)
+@pytest.mark.parametrize("variant", EMBEDDERS)
+def test_vectors(loaded, path_of, variant, device, matrices):
+    model = loaded(variant, matrices, device)
+    truth = reference(variant, path_of(variant, matrices))
+    for pooling in (None, "mean", "cls", "last"):
+        expected = [truth.vector(model.tokenizer.encode(text), pooling or EMBEDDERS[variant]) for text in TEXTS]
+        found = model.embed(TEXTS, pooling=pooling, normalize=False)
+        np.testing.assert_allclose(found, expected, atol=2 * tolerance(variant, device, matrices))
+    np.testing.assert_allclose(np.linalg.norm(model.embed(TEXTS), axis=1), 1, rtol=1e-6)
+
+
+def pair(model, variant, document):
+    """The ids, and where the document starts."""
+    if variant == "qwen3 reranker":
+        return model.tokenizer.encode(encoders.TEMPLATE.format(query=QUERY, document=document), parse_special=True), 0
+    first, second = (model.tokenizer.encode(text, add_special=False) for text in (QUERY, document))
+    return [CLS, *first, SEP, *second, SEP], len(first) + 2
+
+
+def score(truth, ids, second_text):
+    if ids[0] == talker.START:
+        yes, no = np.exp(truth.linear("cls.output", truth.states(ids)[-1]))
+        return yes / (yes + no)
+    return truth.linear("cls.output", np.tanh(truth.linear("cls", truth.states(ids, second_text)[0])))[0]
+
+
+@pytest.mark.parametrize(("device", "matrices"), WAYS)
+@pytest.mark.parametrize("variant", RERANKERS)
+def test_scores(loaded, path_of, variant, device, matrices):
+    model = loaded(variant, matrices, device)
+    truth = reference(variant, path_of(variant, matrices))
+    expected = [score(truth, *pair(model, variant, text)) for text in TEXTS]
+    found = model.rerank(QUERY, TEXTS)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, expected, atol=tolerance(variant, device, matrices) / 3)
+
+
+def test_a_head_with_no_pooler_reads_the_first_state(loaded, path_of):
+    model = qcandle.load(path_of("cross-encoder"), tensors={"cls.weight": None, "cls.bias": None})
+    truth = reference("cross-encoder", path_of("cross-encoder"))
+    expected = truth.linear("cls.output", truth.states(*pair(model, "cross-encoder", "a cat"))[0])
+    np.testing.assert_allclose(model.rerank(QUERY, ["a cat"]), expected, atol=1e-5)
+
+
+def test_a_dense_layer_sets_the_width(path_of):
+    model = qcandle.load(path_of("gemma-embedding"), tensors={"dense_3.weight": None})
+    assert (model.embed([]).shape, model.embed("a").shape) == ((0, encoders.HIDDEN), (encoders.HIDDEN,))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("attention.causal", True), ("hidden_activation", "relu"), ("classifier.activation", "gelu")],
+)
+def test_a_setting_that_is_not_honoured_is_refused(path_of, key, value):
+    with pytest.raises(qcandle.QcandleError, match=key):
+        qcandle.load(path_of("cross-encoder"), metadata={f"bert.{key}": value})
+
+
+def test_more_positions_than_the_table_has_are_refused(path_of):
+    with pytest.raises(qcandle.QcandleError, match="position_embd"):
+        qcandle.load(path_of("bert"), metadata={"bert.context_length": encoders.CONTEXT_LENGTH + 1})
+
+
+def in_llama_cpp(path, ids, pooling, width):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    peer = llama_cpp.Llama(str(path), embedding=True, pooling_type=pooling, n_threads_batch=1, verbose=False)
+    peer._batch.add_sequence(ids, 0, True)
+    peer._ctx.decode(peer._batch)
+    return llama_cpp.llama_get_embeddings_seq(peer.ctx, 0)[:width]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", [*EMBEDDERS, "roberta cross-encoder", "qwen3 reranker"])
+def test_llama_cpp_agrees(loaded, path_of, variant):
+    """It has no second type of token, so BERT's pairs cannot be compared."""
+    model = loaded(variant)
+    text = TEXTS[2]
+    if variant in EMBEDDERS:
+        expected = in_llama_cpp(path_of(variant), model.tokenizer.encode(text), -1, encoders.WIDTH)
+        np.testing.assert_allclose(model.embed(text, normalize=False), expected, atol=5e-3)
+    else:
+        expected = in_llama_cpp(path_of(variant), pair(model, variant, text)[0], 4, 1)
+        np.testing.assert_allclose(model.rerank(QUERY, [text]), expected, atol=2e-3)
