@@ -22,6 +22,7 @@ FAMILIES: dict[str, Callable[[Settings], Translation]] = {
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
     "granitemoeshared": granite.granite_moe,
+    "granitemoehybrid": granite.granite4,
     "gpt2": gpt2.gpt2,
     "bert": bert.bert,
     "roberta": bert.roberta,

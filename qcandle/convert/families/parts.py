@@ -31,6 +31,8 @@ SILUS = ("silu", "swish")
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
+_OLDER_NAMES = {"attention": FULL, "mamba": RECURRENT}
 
 
 def is_classifier(config: Settings) -> bool:
@@ -74,6 +76,7 @@ def all_but_every(period: int, config: Settings) -> list[bool]:
 def layers_of(kind: str, config: Settings, usual: Sequence[bool]) -> list[bool]:
     """Which layers are of that kind, and not plain attention. `usual` is for a config that does not list them."""
     kinds = config.get("layer_types", list, [kind if flag else FULL for flag in usual])
+    kinds = [_OLDER_NAMES.get(str(found), found) for found in kinds]
     if len(kinds) != len(usual) or not all(found in (FULL, kind) for found in kinds):
         raise config.refusal("layer_types", f"but must be {FULL} or {kind} for each of {len(usual)} layers")
     return [found == kind for found in kinds]
@@ -103,6 +106,14 @@ def adjacent_pairs(config: Settings) -> Edit:
 def add_one(pattern: str) -> Edit:
     """To the weights of norms that multiply by 1 + weight."""
     return change(pattern, lambda weight: weight.mapped(lambda values: 1 + values))
+
+
+def recurrence(convolution_length: int) -> list[Edit]:
+    """GGUF has a convolution's taps as a matrix, and the rates of decay themselves in place of their logarithms."""
+    return [
+        change(r"\.ssm_conv1d\.weight", lambda taps: taps.reshaped(taps.shape[0], convolution_length)),
+        change(r"\.ssm_a$", lambda logarithms: logarithms.mapped(lambda values: -np.exp(values))),
+    ]
 
 
 def no_denied_biases(config: Settings) -> Edit:

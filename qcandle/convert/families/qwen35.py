@@ -48,7 +48,7 @@ def _delta_rule(config: Settings) -> dict[str, Any]:
         "ssm.time_step_rank": heads,
         "ssm.inner_size": heads * size,
         "full_attention_interval": period,
-        "attention.recurrent_layers": parts.layers_of("linear_attention", config, parts.all_but_every(period, config)),
+        "attention.recurrent_layers": parts.layers_of(parts.RECURRENT, config, parts.all_but_every(period, config)),
     }
 
 
@@ -85,8 +85,7 @@ def qwen35(config: Settings) -> Translation:
     delta = _delta_rule(config)
     rope, _ = translate_rope(config, parts.head_size(config), kinds=["default", "linear", "yarn"], may_be_partial=True)
     edits = [
-        change(r"\.ssm_conv1d\.", lambda taps: taps.reshaped(taps.shape[0], delta["ssm.conv_kernel"])),
-        change(r"\.ssm_a$", lambda logarithms: logarithms.mapped(lambda values: -np.exp(values))),
+        *parts.recurrence(delta["ssm.conv_kernel"]),
         parts.add_one(r"(?<!ssm_)norm\.weight"),
         *_deal_value_heads(delta["ssm.group_count"], delta["ssm.time_step_rank"], delta["ssm.state_size"]),
     ]
