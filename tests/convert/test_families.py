@@ -23,11 +23,11 @@ FULL = "full_attention"
 GEMMA3 = SIZES | {"num_hidden_layers": 3, "head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 9}
 GEMMA3 |= {"layer_types": [LOCAL, FULL, LOCAL], "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GEMMA3 |= {"rope_local_base_freq": 300.0}
-GEMMA4 = SIZES | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 9, "final_logit_softcapping": 3.0}
+GEMMA4 = SIZES | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 9}
 GEMMA4 |= {"layer_types": [LOCAL, FULL], "hidden_size_per_layer_input": 0}
 GEMMA4_SMALL = GEMMA4 | {"num_hidden_layers": 5, "layer_types": [LOCAL, LOCAL, FULL, LOCAL, FULL]}
 GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 270}
-GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_EXPERTS = GEMMA4 | KEYS_AS_VALUES | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 64}
@@ -43,6 +43,9 @@ QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_head
 GRANITE = SIZES | {"embedding_multiplier": 12.0, "attention_multiplier": 0.4, "residual_multiplier": 0.7}
 GRANITE |= {"logits_scaling": 3.0}
 GRANITE_EXPERTS = GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True}
+GRANITE4 = GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 64, "position_embedding_type": "rope"}
+GRANITE4 |= {"layer_types": ["attention"] * 2, "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 16}
+HYBRID = GRANITE4 | GRANITE_EXPERTS | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
 AS_IN_MEMORY = {"save_original_format": False}
 
 CHECKPOINTS = {  # the class, its settings, and how it is saved
@@ -66,6 +69,13 @@ CHECKPOINTS = {  # the class, its settings, and how it is saved
         "Qwen3_5MoeForConditionalGeneration",
         {"text_config": QWEN35_EXPERTS, "vision_config": QWEN_VISION},
         AS_IN_MEMORY,
+    ),
+    "granite4": ("GraniteMoeHybridForCausalLM", GRANITE4, {}),
+    "granite4 hybrid": ("GraniteMoeHybridForCausalLM", HYBRID, {}),
+    "granite4 hybrid in groups": (
+        "GraniteMoeHybridForCausalLM",
+        HYBRID | {"num_local_experts": 0, "mamba_n_groups": 2},
+        {},
     ),
     "granite": ("GraniteForCausalLM", GRANITE | {"attention_bias": True, "mlp_bias": True}, {}),
     "granite with experts": ("GraniteMoeForCausalLM", GRANITE_EXPERTS, AS_IN_MEMORY),
@@ -102,7 +112,7 @@ def llama_cpps(folder):
     return model.scores[: len(IDS)]
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKPOINTS if "gemma4" not in name])
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_are_transformers(tmp_path, name):
     expected = write(tmp_path, name)
     assert error(ours(tmp_path), expected) < 1e-5
@@ -115,7 +125,7 @@ def test_llama_cpp_gives_them_too(tmp_path, name):
     assert error(llama_cpps(tmp_path), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi4-mini, short"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4 with experts", "phi4-mini, short", "granite4 hybrid"])
 def test_the_older_keys_that_published_configs_have(tmp_path, name):
     """transformers saves other keys than those it was given."""
     expected = write(tmp_path, name)

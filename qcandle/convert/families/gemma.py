@@ -27,7 +27,7 @@ def with_usual_settings(config: Settings) -> Settings:
 def ropes(config: Settings) -> tuple[Settings, Settings]:
     """Of the layers that see all the text, and of those with a window. Older configs spread these over other keys."""
     each = config.section("rope_parameters")
-    if not each.values.keys() <= {parts.FULL, parts.SLIDING}:
+    if each.values and each.values.keys().isdisjoint({parts.FULL, parts.SLIDING}):
         raise config.refusal("rope_parameters", f"but must have sections for {parts.FULL} and {parts.SLIDING}")
     full = config.section("rope_scaling") if config.values.get("rope_scaling") else each.section(parts.FULL)
     full = full.with_defaults(**each.section(parts.FULL).values)
@@ -40,9 +40,7 @@ def shared_keys(config: Settings, is_local: list[bool]) -> dict[str, Any]:
     local_keys, _ = translate_rope(config, parts.head_size(config), local, kinds=["default"])
     keys = parts.sizes(config) | {"rope.freq_base_swa": local_keys["rope.freq_base"]}
     keys |= {"attention.sliding_window": config.count("sliding_window"), "attention.sliding_window_pattern": is_local}
-    if cap := config.number("final_logit_softcapping", None):
-        keys["final_logit_softcapping"] = cap
-    return keys
+    return keys | {"final_logit_softcapping": config.number("final_logit_softcapping", 0.0)}  # or readers assume one
 
 
 def gemma3(config: Settings) -> Translation:

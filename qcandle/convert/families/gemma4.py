@@ -33,9 +33,11 @@ def _global_layer(config: Settings, is_local: list[bool]) -> Settings:
         if config.get("attention_k_eq_v", bool, False):
             own["num_key_value_heads"] = config.count("num_global_key_value_heads", None)
     else:
-        listed = {int(layer): own for layer, own in config.section("per_layer_config").values.items()}
-        own = listed.get(len(is_local) - 1, {})
-        is_regular = all(listed.get(layer, {}) == ({} if flag else own) for layer, flag in enumerate(is_local))
+        section = config.section("per_layer_config")
+        listed = {layer.lstrip("0") or "0": section.get(layer, dict, {}) for layer in section.values}
+        each = [listed.get(str(layer), {}) for layer in range(len(is_local))]
+        own = each[-1]
+        is_regular = each == [{} if flag else own for flag in is_local]
         if not is_regular or not own.keys() <= {"head_dim", "num_key_value_heads"}:
             raise config.refusal("per_layer_config", f"but can only give all {parts.FULL} layers the same heads")
     return Settings(own, config.place).with_defaults(**config.values)
@@ -58,10 +60,8 @@ def _sharing_caches(translation: Translation, config: Settings, is_local: list[b
     """The last layers read the caches of earlier ones. A checkpoint may still hold weights for their own."""
     shared = config.count("num_kv_shared_layers", 0, least=0, most=len(is_local) - 1)
     first = len(is_local) - shared
-    if shared and is_local[:first][-2:] != [True, False]:
-        raise config.refusal(
-            "num_kv_shared_layers", "but shared caches must come from a sliding layer and then a full one"
-        )
+    if shared and set(is_local[:first]) != set(is_local):
+        raise config.refusal("num_kv_shared_layers", "which leaves a kind of layer with no cache to read")
     keys: dict[str, Any] = {"attention.shared_kv_layers": shared}
     if config.get("use_double_wide_mlp", bool, False):
         rows = config.count("intermediate_size")
