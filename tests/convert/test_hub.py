@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import pytest
-from support.checkpoints import write_checkpoint
+from support.checkpoints import write_checkpoint, write_modules
 from support.processes import fails, run, run_python
 
 import qcandle
@@ -82,6 +82,12 @@ def test_a_name_is_fetched_once(hub, name):
     hub.requests.clear()
     assert run(*command, env=hub.env).stdout == first.stdout
     assert hub.requests == []
+
+
+def test_the_pooling_is_fetched_too(hub):
+    write_modules(hub.root / "me/published", ("Pooling", {"pooling_mode": "lasttoken"}))
+    shown = run("inspect", "me/published", "--json", env=hub.env)
+    assert json.loads(shown.stdout)["metadata"]["llama.pooling_type"] == 3
 
 
 def test_what_cannot_be_fetched_is_explained(hub):

@@ -6,7 +6,8 @@ import json
 import pytest
 import sentencepiece
 import tokenizers
-from support.checkpoints import write_checkpoint
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from support.checkpoints import unigram, word_piece, write_checkpoint, write_json
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 
 import qcandle
@@ -21,19 +22,20 @@ TEXTS = [
     "a \u3000<x>\n hello",
     "<x>hello <x>  <x> w<x>",
     "<x> he",
+    "He\u0301llo,  the lower   wall ",
 ]
 
 
-def converted(folder, size=400):
+def converted(folder, size=400, **options):
     """Through a file, where each key must have a type."""
     nothing = Settings({}, "")
-    qcandle.save(folder / "v.gguf", {}, vocabulary_metadata(folder, size, nothing, nothing))
+    qcandle.save(folder / "v.gguf", {}, vocabulary_metadata(folder, size, nothing, nothing, **options))
     return qcandle.Tokenizer.from_file(folder / "v.gguf")
 
 
-def assert_same_ids(folder, theirs):
+def assert_same_ids(folder, theirs, **options):
     theirs.save(str(folder / "tokenizer.json"))
-    ours = converted(folder)
+    ours = converted(folder, **options)
     assert [ours.encode(text, parse_special=True) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
 
 
@@ -57,7 +59,56 @@ def test_what_an_added_token_does_beside_it(tmp_path, byte_level, flags):
 def test_tokens_before_and_after_a_text(tmp_path, byte_level):
     around = [("<|im_end|>", 261), ("<|im_start|>", 260)]
     byte_level.post_processor = processors.TemplateProcessing("<|im_end|> $A <|im_start|>", special_tokens=around)
+    write_json(tmp_path / "tokenizer_config.json", {"add_eos_token": False, "eos_token": "<|im_end|>"})
     assert_same_ids(tmp_path, byte_level)
+
+
+@pytest.mark.parametrize("normalizing", [{}, {"lowercase": False}, {"strip_accents": False}])
+def test_word_pieces(tmp_path, normalizing):
+    assert_same_ids(tmp_path, word_piece(**normalizing))
+
+
+def test_unigrams(tmp_path):
+    theirs = unigram()
+    assert_same_ids(tmp_path, theirs)
+    trained = write_sentence_piece(tmp_path, normalization_rule_name="nfkc").serialized_model_proto()
+    theirs.normalizer = normalizers.Precompiled(ModelProto.FromString(trained).normalizer_spec.precompiled_charsmap)
+    assert_same_ids(tmp_path, theirs)
+    assert converted(tmp_path).encode("\uff41") == theirs.encode("a").ids
+
+
+@pytest.mark.parametrize(
+    ("make", "stage", "value", "saying"),
+    [
+        (word_piece, "normalizer", normalizers.BertNormalizer(handle_chinese_chars=False), "handle_chinese_chars"),
+        (word_piece, "normalizer", normalizers.NFKC(), "NFKC"),
+        (word_piece, "pre_tokenizer", pre_tokenizers.Whitespace(), "Whitespace"),
+        (unigram, "normalizer", normalizers.Lowercase(), "Lowercase"),
+        (unigram, "normalizer", normalizers.Replace("``", '"'), "Replace"),
+        (unigram, "pre_tokenizer", pre_tokenizers.WhitespaceSplit(), "needs Metaspace"),
+    ],
+)
+def test_what_an_encoders_tokenizer_cannot_have_is_named(tmp_path, make, stage, value, saying):
+    theirs = make()
+    setattr(theirs, stage, value)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(QcandleError, match=saying):
+        converted(tmp_path)
+
+
+@pytest.mark.parametrize("is_gemma4", [False, True])
+def test_gemmas_runs_of_spaces(tmp_path, is_gemma4):
+    merges = [("▁", "▁"), ("▁▁", "▁"), ("h", "e"), ("▁", "he"), ("l", "l")]
+    tokens = ["<unk>", "<eos>", "<bos>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁helo", *map("".join, merges)]
+    theirs = tokenizers.Tokenizer(models.BPE({text: n for n, text in enumerate(tokens)}, merges, byte_fallback=True))
+    theirs.normalizer = normalizers.Replace(" ", "▁")
+    theirs.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    theirs.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    theirs.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁")])
+    theirs.add_special_tokens(["<bos>", "<|channel>"])
+    assert_same_ids(tmp_path, theirs, is_gemma4=is_gemma4)
+    shown = "<|channel>" if is_gemma4 else ""
+    assert converted(tmp_path, is_gemma4=is_gemma4).decode(theirs.encode("<|channel>a   he").ids) == f"{shown}a   he"
 
 
 @pytest.mark.parametrize("scheme", ["first", "always", "never", None])
