@@ -7,7 +7,8 @@ from qcandle.kernels.maths import minimum
 from qcandle.kernels.memory import CACHE_LINE
 from qcandle.kernels.vector import Vec
 
-_LEAD_BYTES = 4096
+_FAR_BYTES = 8192  # beyond the block that is being read
+_NEAR_BYTES = 1024
 
 
 class BlockPrefetcher:
@@ -22,7 +23,7 @@ class BlockPrefetcher:
         size = self._tile.dtype.itemsize
         lines = ceil_div(size, CACHE_LINE)
         for line in range(word * lines // self._words, (word + 1) * lines // self._words):
-            self._tile.prefetch(self._block * size + line * CACHE_LINE, size + _LEAD_BYTES)
+            self._tile.prefetch(self._block * size + line * CACHE_LINE, size + _FAR_BYTES, size + _NEAR_BYTES)
 
 
 class PanelPrefetcher:

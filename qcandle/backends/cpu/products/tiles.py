@@ -49,12 +49,17 @@ class Tile:
         interleave_block(self._sources, block, scratch)
         return Block(scratch)
 
-    def prefetch(self, offset: Int, lead: int) -> None:
-        """The file's rows are read side by side, so there the whole of the next tile must be on its way."""
-        if self._in_place:
-            self._start.prefetch(offset + lead)
-        else:
+    def prefetch(self, offset: Int, far: int, near: int | None = None) -> None:
+        """Ask for a line `far` bytes further on in the second level of cache, and one `near` in the first.
+
+        The first level can wait for too few lines at once to be fed from memory.
+        """
+        if not self._in_place:  # the file's rows are read side by side, so the whole next tile must be on its way
             self._start.prefetch(offset + self.blocks * self.dtype.itemsize, level=2)
+            return
+        self._start.prefetch(offset + far, level=2)
+        if near:
+            self._start.prefetch(offset + near)
 
 
 @kernel
