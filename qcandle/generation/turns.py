@@ -18,16 +18,28 @@ class Forks(NamedTuple):
 
 
 def forks(prompt: list[int], vocabulary: Vocabulary) -> Forks:
-    """The next turn, and another answer to this one, part after the last message: the history spells the cue to answer
-    differently, if it drops the thought. Another conversation parts after the first message, and an edited question
-    before the last.
+    """Another conversation parts after the system prompt, and an edited question at the start of the last message.
+
+    The next turn parts at the cue to answer, which a history without thoughts spells differently.
     """
     last_tokens = range(max(0, len(prompt) - _LONGEST_CUE), len(prompt) - 1)
-    cue = max((at + 1 for at in last_tokens if prompt[at] in vocabulary.turn_ends), default=len(prompt) - NEAR)
+    cue = max((at + 1 for at in last_tokens if prompt[at] in vocabulary.turn_ends), default=max(0, len(prompt) - NEAR))
+
     control_ids = set(vocabulary.controls.values())
     controls = [at for at, token in enumerate(prompt) if token in control_ids]
     message_ends = [at + 1 for before, at in pairwise([0, *controls]) if at - before > NEAR and at + 1 < cue]
-    last_start = max(message_ends, default=0)
-    question = [cue - _QUESTION] if cue - last_start > 2 * _QUESTION else []
     turn_ends = [end for end in message_ends if prompt[end - 1] in vocabulary.turn_ends]  # not every template has them
-    return Forks([*(turn_ends or message_ends)[:1], max(0, cue)], [*question, last_start, *message_ends[1:2]])
+    system = (turn_ends or message_ends)[:1]
+    second_system = message_ends[1:2]
+    last_message = max(message_ends, default=0)
+    question = [cue - _QUESTION] if cue - last_message > 2 * _QUESTION else []
+
+    thoughts = _kept_thoughts(prompt, cue, [at + 1 for at in controls], vocabulary)
+    return Forks([*system, cue], [*thoughts[:1], *question, last_message, *second_system])
+
+
+def _kept_thoughts(prompt: list[int], cue: int, starts: list[int], vocabulary: Vocabulary) -> list[int]:
+    """Earlier cues that open a thought as this one does. They are kept while tools are called, and then all dropped."""
+    tags = set(vocabulary.added.values())
+    opening = next((prompt[cue : at + 1] for at in range(cue, len(prompt)) if prompt[at] in tags), None)
+    return [at for at in starts if opening and at < cue and prompt[at : at + len(opening)] == opening]

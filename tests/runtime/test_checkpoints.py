@@ -15,9 +15,11 @@ from qcandle.cli.chat import Conversation
 from qcandle.runtime.context import shared_length
 from qcandle.runtime.sequence import MOST_CHECKPOINTS
 
-# As Qwen3.5's: the cue to answer opens a thought, and the history has none.
+# As Qwen3.5's: the cue to answer opens a thought, and the history has none before the user's last message.
 THINKING = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') | list %}"
+    "<think>\n\n</think>\n\n{% endif %}{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n<think>\n{% if enable_thinking is false %}\n</think>\n\n{% endif %}"
 )
 # As Gemma 3's: nothing marks the end of the system prompt.
@@ -85,6 +87,23 @@ def test_turns_regenerated_answers_and_new_questions(variant, template, thinks, 
         variables = {"enable_thinking": thinks}
         assert read_again(model, context, messages, max_tokens=thought, template_variables=variables) <= LITTLE
         assert len(context._sequence.states) <= MOST_CHECKPOINTS
+
+
+@pytest.mark.parametrize("template", [THINKING, None], ids=["thinking", "published"])
+def test_a_question_after_many_calls_of_tools(template, talker_of):
+    model = qcandle.load(talker_of("qwen35"), metadata={"tokenizer.chat_template": template or published_template()})
+    context, messages = model.context(), list(chats())[3]
+    for call in range(5):
+        assert read_again(model, context, messages, max_tokens=3) <= LITTLE
+        messages += [{"role": role, "content": f"{call}: " + "so and so " * 4} for role in ("assistant", "tool")]
+    assert read_again(model, context, [*messages, user("And then?")], max_tokens=3) <= LITTLE
+
+
+@pytest.mark.parametrize("variant", ["qwen35", "gemma3"])
+def test_scoring_reads_the_prompt_once(variant, model_of):
+    with counting_tokens() as counts:
+        scores = model_of(variant).score([1, 2, 3] * 200, [[4] * 400, [5] * 400, [4] * 400])
+    assert (sum(counts), scores[0]) == (599 + 3 * 400, scores[2])
 
 
 @pytest.mark.parametrize("variant", ["qwen35", "gemma3"])
