@@ -220,6 +220,23 @@ def speculation(path: Path) -> Figures:
     return figures
 
 
+def cache_type(path: Path) -> Figures:
+    halves, bytes_ = (qcandle.load(path, cache_type=name).context() for name in ("F16", "Q8_0"))
+
+    def at_depth(context: qcandle.Context, feeds: list[list[int]]) -> float:
+        context.rewind(4096)
+        return seconds(lambda: [context.feed(ids) for ids in feeds])
+
+    for context in (halves, bytes_):
+        context.feed(IDS[:4096])
+    return {
+        f"{name} rate with a Q8_0 cache / F16, at a depth of 4,096": ratio(
+            partial(at_depth, halves, feeds), partial(at_depth, bytes_, feeds), rounds=5
+        )
+        for name, feeds in (("prompt", [IDS[:512]]), ("generation", [[token] for token in IDS[:32]]))
+    }
+
+
 def numba_device(path: Path) -> Figures:
     cpu, numba = (partial(steps, qcandle.load(path, device=name), count=64) for name in ("cpu", "numba"))
     return {"generation rate on numba / on cpu": ratio(cpu, numba)}
@@ -236,6 +253,7 @@ SITUATIONS = (
     adapter,
     batching,
     speculation,
+    cache_type,
     numba_device,
 )
 

@@ -53,13 +53,17 @@ class Loading:
     set_: Set = None
     chat_template: ChatTemplate = None
     lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA adapter. May be repeated.")] = None
+    cache_type: Annotated[
+        str, Option(metavar="TYPE", parser=str.upper, help="Of keys and values: F16, or Q8_0 for half the memory.")
+    ] = "F16"
 
     def load(self, source: str | Path, progress: Progress) -> "qcandle.Model":
         from qcandle.convert.sources import resolve
         from qcandle.cores import thread_count
-        from qcandle.devices import device_named
+        from qcandle.devices import cache_type_named, device_named
 
         device_named(self.device)  # a mistyped name should not cost a download
+        cache_type_named(self.cache_type, self.device)
         path = resolve(source, progress, thread_count(self.threads))
         changes = settings.metadata_changes(
             qcandle.open(path).metadata if self.set_ else {}, self.set_, self.chat_template
@@ -73,6 +77,7 @@ class Loading:
             mmap=self.mmap,
             metadata=changes,
             adapters=adapters,
+            cache_type=self.cache_type,
         )
 
 

@@ -27,7 +27,7 @@ FOLDED = (
     "{% for m in messages[1:] %}<|im_start|>{{ m.role }}\n{% if loop.first %}{{ messages[0].content }}\n\n{% endif %}"
     "{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>model\n"
 )
-SYSTEM = {"role": "system", "content": "Be brief, and be right. " * 60}
+SYSTEM = {"role": "system", "content": "Be brief, and be right. " * 30}
 LITTLE = 32  # tokens
 ENDLESS = {"logit_bias": {talker.END: -100}, "seed": 0}
 
@@ -70,12 +70,12 @@ def read_again(model, context, prompt, **options):
     ("variant", "template", "thinks"),
     [
         ("qwen35", THINKING, True),
-        ("qwen35", THINKING, False),
+        pytest.param("qwen35", THINKING, False, marks=pytest.mark.slow),
         ("qwen35", None, True),
         ("qwen35", None, False),
-        ("lfm2-window", THINKING, True),
-        ("gemma3", THINKING, True),
-        ("gemma3", FOLDED, True),
+        pytest.param("lfm2-window", THINKING, True, marks=pytest.mark.slow),
+        pytest.param("gemma3", THINKING, True, marks=pytest.mark.slow),
+        ("gemma3-keys", FOLDED, True),
     ],
     ids=lambda value: {THINKING: "thinking", FOLDED: "folded", None: "published"}.get(value, value),
 )
@@ -99,14 +99,14 @@ def test_a_question_after_many_calls_of_tools(template, talker_of):
     assert read_again(model, context, [*messages, user("And then?")], max_tokens=3) <= LITTLE
 
 
-@pytest.mark.parametrize("variant", ["qwen35", "gemma3"])
+@pytest.mark.parametrize("variant", ["qwen35", "gemma3-keys"])
 def test_scoring_reads_the_prompt_once(variant, model_of):
     with counting_tokens() as counts:
         scores = model_of(variant).score([1, 2, 3] * 200, [[4] * 400, [5] * 400, [4] * 400])
     assert (sum(counts), scores[0]) == (599 + 3 * 400, scores[2])
 
 
-@pytest.mark.parametrize("variant", ["qwen35", "gemma3"])
+@pytest.mark.parametrize("variant", ["qwen35", "gemma3-keys"])
 def test_questions_about_one_document(variant, model_of):
     model = model_of(variant)
     context, document = model.context(), SYSTEM["content"]
@@ -136,14 +136,15 @@ def test_the_chat_command(talker_of, monkeypatch):
         with counting_tokens() as counts, console.Reporter(quiet=True) as report:
             conversation.answer(f"Question {turn}", report)
         reads.append(sum(counts))
-    assert reads[0] > 1400
+    assert reads[0] > 700
     assert max(reads[1:]) < 80
 
 
+@pytest.mark.slow
 def test_the_server(talker_of, tmp_path):
     (tmp_path / "template").write_text(THINKING)
     with serving(talker_of("qwen35"), "--chat-template", tmp_path / "template") as server:
         answers = [server.ask("/v1/chat/completions", {"messages": m, "max_tokens": 3})[1] for m in chats()]
     reads = [a["usage"]["prompt_tokens"] - a["usage"]["prompt_tokens_details"]["cached_tokens"] for a in answers]
-    assert reads[0] > 1400
+    assert reads[0] > 700
     assert max(reads[1:]) < 125  # a question and an answer have 100

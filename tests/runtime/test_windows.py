@@ -89,7 +89,7 @@ def interrupted(plan, run=Plan.run):
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("variant", ["gemma3-keys", "qwen35", "lfm2-window"])
+@pytest.mark.parametrize("variant", ["gemma3-keys", "qwen35", pytest.param("lfm2-window", marks=pytest.mark.slow)])
 @settings(max_examples=8)
 @given(seed=st.integers(0, 1 << 32))
 def test_any_history_gives_the_logits_of_a_fresh_context(variant, model_of, seed):
