@@ -38,7 +38,7 @@ class Bits(NamedTuple):
     element: Index
     shift: Index
     width: int
-    adjacent: bool = False  # four one-bit codes side by side, not a byte apart
+    adjacent: bool = False  # four codes of one bit or two side by side, not a byte apart
 
 
 def in_byte(field: str, byte: int, shift: int = 0, width: int = 8) -> Bits:
@@ -58,6 +58,13 @@ def shift_down(words: Vec, bits: Index) -> Vec:
 def spread_bits(words: Vec) -> Vec:
     """Move bits 0 to 3 to the bottom of bytes 0 to 3. The other bits of the result are rubbish."""
     return (words & 0xF) * 0x00204081
+
+
+def _spread_pairs(words: Vec) -> Vec:
+    """The same for the four pairs of bits in the lowest byte. A product would carry between its copies."""
+    byte = words & 0xFF
+    halves = byte | (byte << 12)
+    return halves | (halves << 6)
 
 
 class Block:
@@ -103,7 +110,8 @@ class Block:
         position = 0
         for field, element, shift, width, adjacent in pieces:
             words = self.read(field, element)
-            moved = spread_bits(words >> shift) << position if adjacent else shift_down(words, shift - position)
+            spread = spread_bits if width == 1 else _spread_pairs
+            moved = spread(words >> shift) << position if adjacent else shift_down(words, shift - position)
             mask = _ones(width) << position
             parts.append(moved & (mask * repeat))
             position += width
@@ -133,7 +141,7 @@ class BlockWriter:
 
     def put_bytes(self, values: list[Vec], *pieces: Bits) -> None:
         for byte, value in enumerate(values):
-            self.put_number(value, *(p._replace(shift=p.shift + byte * (1 if p.adjacent else 8)) for p in pieces))
+            self.put_number(value, *(p._replace(shift=p.shift + byte * (p.width if p.adjacent else 8)) for p in pieces))
 
     def finish(self) -> View:
         for (field, element), bits in self._words.items():

@@ -81,6 +81,7 @@ class Quantized(Format):
     code_range: tuple[int, int]  # signed bytes, if the first is negative
     zero = 0  # or a power of two
     has_offset = False
+    peak_steps = 0  # from zero to a block's largest magnitude, where ggml rounds to both sides of zero alike
     search_reach = 1.0  # how many codes past the end of their range a quantizer tries to put the largest weight
 
     @property

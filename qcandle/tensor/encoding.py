@@ -53,17 +53,21 @@ class _Encoder:
         """The arithmetic of ggml's reference quantizers, step for step, so that the bytes are the same."""
         format = self.format
         least, greatest, peak = extremes(self.values, format.columns)
-        low, high = format.code_range
-        d = (greatest - least) / high if format.has_offset else abs(peak) / high if low < 0 else peak / -format.zero
+        high = format.code_range[1]
+        if format.has_offset:
+            d = (greatest - least) / high
+        else:
+            d = abs(peak) / format.peak_steps if format.peak_steps else peak / -format.zero
         self.store("d", d)
         if format.has_offset:
             self.store("m", least)
         inverse = ratio(1.0, d)
         for column in loop(format.columns):
             scaled = (self.values[column, :] - least if format.has_offset else self.values[column, :]) * inverse
-            if low < 0:  # halves round away from zero
+            if format.peak_steps:  # halves round away from zero
                 whole = scaled.astype(np.int32)
-                self.codes[column, :] = whole + ((scaled - whole.astype(np.float32)) * 2.0).astype(np.int32)
+                away = ((scaled - whole.astype(np.float32)) * 2.0).astype(np.int32)
+                self.codes[column, :] = whole + away + format.zero
             else:
                 self.codes[column, :] = minimum((scaled + (format.zero + 0.5)).astype(np.int32), high)
         format.put_sums(self.out, self.codes, d)
@@ -180,7 +184,7 @@ def encode(
         _flag(flags, NOT_FINITE, zeros.value)
         encoder = _Encoder(format, values, importance and importance.skip(block * format.columns), flags)
         is_linear = not isinstance(format, KQuant | Tabulated)
-        if is_linear and (importance is None or format.code_range[0] < 0):  # eight bits leave a search nothing to gain
+        if is_linear and (importance is None or format.peak_steps):  # eight bits need no search, nor do ternary weights
             encoder.round_plainly()
         else:
             encoder.weigh()

@@ -25,12 +25,16 @@ def tensor(name, rows, columns, seed=0):
 def test_block_sizes_and_ids_are_ggmls():
     import gguf
 
+    known = {kind.name: (kind, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+    known |= {"Q8_1": (9, 32, 36), "Q2_0": (42, 64, 18), "F8_E4M3": (43, 1, 1)}  # where gguf-py is wrong or behind
     for name, dtype in BY_NAME.items():
-        kind = gguf.GGMLQuantizationType[name]
-        assert (dtype.id, dtype.block_size, dtype.block_bytes) == (
-            kind,
-            *((32, 36) if name == "Q8_1" else gguf.GGML_QUANT_SIZES[kind]),
-        )
+        assert (dtype.id, dtype.block_size, dtype.block_bytes) == known[name]
+
+
+def test_every_eight_bit_float(each_target):
+    ours = qcandle.QTensor(np.arange(256, dtype=np.uint8)[None], "F8_E4M3", (1, 256)).dequantize()[0]
+    np.testing.assert_array_equal(ours, references.E4M3)
+    assert (ours[0x7E], ours[0x81], np.signbit(ours[0x80])) == (448, -(2**-9), True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -82,7 +86,7 @@ def test_exact_products_do_not_round_the_activations(name):
 
 
 @given(
-    st.sampled_from(["Q4_0", "Q5_1", "Q4_K", "F16", "BF16"]),
+    st.sampled_from(["Q4_0", "Q5_1", "Q4_K", "Q2_0", "F16", "BF16", "F8_E4M3"]),
     st.integers(1, 100),
     st.integers(1, 70),
     st.integers(1, 600),

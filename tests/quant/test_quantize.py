@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.references import decode
+from support.references import E4M3, decode
 
 import qcandle
 from qcandle.quant.formats import WRITABLE
@@ -38,6 +38,23 @@ def test_the_bytes_are_gguf_pys(name, each_target):
     )
 
 
+def test_eight_bit_floats_round_to_the_nearest_and_ties_to_even(each_target):
+    codes = np.arange(127)
+    middles = (E4M3[codes[:-1]] + E4M3[codes[1:]]) / 2
+    x = np.concatenate([E4M3[codes], np.nextafter(middles, 0), np.nextafter(middles, 448), middles], dtype=np.float32)
+    expected = np.concatenate([codes, codes[:-1], codes[1:], codes[1:] & ~1])
+    np.testing.assert_array_equal(qcandle.quantize([x, -x], "F8_E4M3").data, [expected, expected | 0x80])
+
+
+@pytest.mark.parametrize("importance", [None, IMPORTANCE])
+def test_q2_0_rounds_to_the_largest_magnitude_or_zero(importance):
+    x = np.clip(np.round(WEIGHTS * 64), -4, 4).reshape(-1, 64)  # with ties, which go away from zero
+    peaks = np.abs(x).max(axis=1, keepdims=True)
+    expected = np.where(np.abs(x) >= peaks / 2, np.sign(x) * peaks, 0).reshape(WEIGHTS.shape)
+    ours = qcandle.quantize(x.reshape(WEIGHTS.shape), "Q2_0", importance)
+    np.testing.assert_array_equal(decode("Q2_0", ours.data), expected)
+
+
 @pytest.mark.parametrize("name", GGML_ERRORS)
 def test_errors_are_no_worse_than_ggmls(name, each_target):
     for importance, theirs in zip((None, IMPORTANCE), GGML_ERRORS[name], strict=True):
@@ -63,7 +80,7 @@ def test_the_eight_bit_types_with_sums(name, size, scale):
 
 
 @given(
-    st.sampled_from(NAMES),
+    st.sampled_from([name for name in NAMES if name not in ("Q2_0", "F8_E4M3")]),  # too coarse, and too narrow
     st.integers(1, 40),
     st.sampled_from([0, 1e-30, 1e-3, 1, 300]),
     st.sampled_from([0, 5, -5]),
@@ -93,6 +110,7 @@ def test_nan_and_infinity_are_refused(name, bad):
     [
         ((WEIGHTS * 1e9, "Q4_K"), "too large for Q4_K"),
         ((WEIGHTS * 1e9, "F16"), "too large for F16"),
+        ((np.float32([465]), "F8_E4M3"), "too large for F8_E4M3"),
         ((WEIGHTS[:, :96], "Q4_K"), "whole Q4_K blocks"),
         ((WEIGHTS, "IQ2_XS"), "read but not written"),
         ((WEIGHTS, "Q4_K", IMPORTANCE[:5]), "each of the 512 columns"),

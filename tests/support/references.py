@@ -5,10 +5,15 @@ import numpy as np
 
 from qcandle.quant.formats import BY_NAME
 
+_MAGNITUDES = [m / 512 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)][:-1]
+E4M3 = np.outer([1, -1], [*_MAGNITUDES, np.nan]).astype(np.float32).ravel()  # by byte
+
 
 def random_blocks(name, rows, columns, seed=0):
     """Random bytes, except that scales are finite and moderate."""
     random, dtype = np.random.default_rng(seed), BY_NAME[name]
+    if name == "F8_E4M3":
+        return random.choice(np.flatnonzero(np.isfinite(E4M3)), (rows, columns)).astype(np.uint8)
     if dtype.block_size == 1:
         return gguf.quantize(random.standard_normal((rows, columns), np.float32), gguf.GGMLQuantizationType[name]).view(
             np.uint8
@@ -26,7 +31,13 @@ def random_blocks(name, rows, columns, seed=0):
 
 
 def decode(name, data):
-    """gguf-py's decoder, or for the three types that it lacks, the formula."""
+    """gguf-py's decoder, or for the types that it lacks, the formula."""
+    if name == "F8_E4M3":
+        return E4M3[data]
+    if name == "Q2_0":
+        blocks = data.reshape(-1, 18)
+        codes = ((blocks[:, 2:, None] >> np.uint8([0, 2, 4, 6])) & 3).reshape(-1, 64)
+        return (blocks[:, :2].copy().view(np.float16) * (codes - np.float32(1))).reshape(len(data), -1)
     if name not in ("Q8_1", "Q8_K", "Q1_0"):
         return gguf.dequantize(data, gguf.GGMLQuantizationType[name])
     blocks = data.reshape(-1, {"Q8_1": 36, "Q8_K": 292, "Q1_0": 18}[name])

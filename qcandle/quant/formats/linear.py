@@ -58,6 +58,7 @@ class Q8_0(Quantized):
     id = 8
     block = layout(d="f2", qs="8u4")
     code_range = (-128, 127)
+    peak_steps = 127
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [Bits("qs", word, 0, 8)]

@@ -19,6 +19,20 @@ class TQ2_0(Quantized):
         return [planes("qs", word, 2)]
 
 
+class Q2_0(Quantized):
+    """The fourth code is 2d. Each byte holds four neighbours."""
+
+    id = 42
+    block = layout(d="f2", qs="4u4")
+    columns = 64
+    code_range = (0, 3)
+    zero = 1
+    peak_steps = 1
+
+    def code_bits(self, word: Index) -> list[Bits]:
+        return [Bits("qs", word // 4, 8 * (word % 4), 2, adjacent=True)]
+
+
 class TQ1_0(Quantized):
     """A byte is a fraction whose base-3 digits are codes: five each in runs of 8 words and 4, and four in the last."""
 
