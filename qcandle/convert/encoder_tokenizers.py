@@ -1,16 +1,20 @@
-"""The kinds of tokenizer.json that encoders have: BERT's WordPiece, and XLM-RoBERTa's Unigram."""
+"""The kinds of tokenizer that encoders have: BERT's WordPiece, and XLM-RoBERTa's Unigram."""
 
 from base64 import b64decode
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qcandle.convert.described import Described, Token, steps, unsupported
 from qcandle.convert.settings import Settings
+from qcandle.errors import FormatError
 from qcandle.text.sentence_piece import SPACE
 from qcandle.text.vocabulary import TokenType
 
 _GOES_ON = "##"
+_BERTS_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_BERTS_CLASSES = ("BertTokenizer", "BertTokenizerFast")
 _RUN_OF_SPACES = {"Regex": " {2,}"}
 
 
@@ -28,7 +32,36 @@ def _only_step(file: Settings, stage: str, kind: str) -> Settings:
     return Settings(found[0], f"{file.place}{stage}.")
 
 
-def read_word_piece(file: Settings) -> Described:
+def _casing(settings: Settings, lowercase: bool, strip_accents: bool | None) -> dict[str, Any]:
+    """As in transformers, BERT's own class puts tokenizer_config.json before what else is said."""
+    if settings.get("tokenizer_class", str, _BERTS_CLASSES[0]) in _BERTS_CLASSES:
+        settings.only("tokenize_chinese_chars", [True])
+        lowercase = settings.get("do_lower_case", bool, lowercase)
+        strip_accents = settings.get("strip_accents", bool, strip_accents)
+    return {
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    }
+
+
+def read_word_list(path: Path, settings: Settings) -> Described:
+    """Older checkpoints have only a token on each line."""
+    settings.only("tokenizer_class", _BERTS_CLASSES)
+    settings.only("do_basic_tokenize", [True])
+    texts = path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    if missing := [text for text in _BERTS_SPECIALS if text not in texts]:
+        raise FormatError(f"{path.name} has no {missing[0]}")
+    tokens = [Token(text, TokenType.CONTROL if text in _BERTS_SPECIALS else TokenType.NORMAL) for text in texts]
+    padding, unknown, opening, closing, mask = map(texts.index, _BERTS_SPECIALS)
+    ids = {"padding": padding, "unknown": unknown, "seperator": closing, "mask": mask}
+    keys: dict[str, Any] = {f"{name}_token_id": token for name, token in ids.items()}
+    keys |= {"model": "bert", "add_bos_token": True, "add_eos_token": True, "add_sep_token": False}
+    return Described(
+        dict(enumerate(tokens)), keys | _casing(settings, True, None), around={"bos": opening, "eos": closing}
+    )
+
+
+def read_word_piece(file: Settings, settings: Settings) -> Described:
     model = file.section("model")
     model.only("continuing_subword_prefix", [_GOES_ON])
     model.only("max_input_chars_per_word", [100])
@@ -36,14 +69,9 @@ def read_word_piece(file: Settings) -> Described:
     normalizer = _only_step(file, "normalizer", "BertNormalizer")
     normalizer.only("clean_text", [True])
     normalizer.only("handle_chinese_chars", [True])
-    lowercase = normalizer.get("lowercase", bool, True)
     ids = model.get("vocab", dict)
-    keys = {
-        "model": "bert",
-        "unknown_token_id": ids[model.get("unk_token", str)],
-        "normalizer.lowercase": lowercase,
-        "normalizer.strip_accents": normalizer.get("strip_accents", bool, lowercase),
-    }
+    keys = {"model": "bert", "unknown_token_id": ids[model.get("unk_token", str)]}
+    keys |= _casing(settings, normalizer.get("lowercase", bool, True), normalizer.get("strip_accents", bool, None))
     return Described({token: Token(text, TokenType.NORMAL) for text, token in ids.items()}, keys)
 
 

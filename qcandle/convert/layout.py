@@ -10,7 +10,8 @@ from qcandle.errors import FormatError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+WORD_LIST = "vocab.txt"
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", WORD_LIST)
 MODULES = "modules.json"  # this and the next two are sentence-transformers'
 INPUT_SETTINGS = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
@@ -29,6 +30,8 @@ def is_checkpoint(files: Collection[str]) -> bool:
 def named_files(files: Collection[str]) -> list[str]:
     """Those that conversion knows by name, with the config first. The index names the rest."""
     descriptions = [file for file in _DESCRIPTIONS if file in files]
+    if "tokenizer.json" in files:  # which says all that it does
+        descriptions = [file for file in descriptions if file != WORD_LIST]
     of_modules = sorted(filter(_MODULE_FILE.fullmatch, files)) if MODULES in files else []
     return [*descriptions, *of_modules, WEIGHTS if WEIGHTS in files else WEIGHTS_INDEX]
 

@@ -130,7 +130,7 @@ def _read_byte_pairs(file: Settings, tokenizer: Any) -> Described:
     return described
 
 
-def read_json(path: Path) -> Described:
+def read_json(path: Path, settings: Settings) -> Described:
     file = Settings.read(path)
     try:
         tokenizer: Any = Tokenizer.from_file(str(path))
@@ -139,7 +139,7 @@ def read_json(path: Path) -> Described:
     file.section("model").only("type", ["BPE", "WordPiece", "Unigram"])
     match type(tokenizer.model).__name__:  # which older files do not state
         case "WordPiece":
-            described = read_word_piece(file)
+            described = read_word_piece(file, settings)
         case "Unigram":
             described = read_unigram(file)
         case _:

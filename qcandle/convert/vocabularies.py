@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from qcandle.convert.described import FLAGS, NEVER_MERGED, Described, Token
-from qcandle.convert.encoder_tokenizers import marking_starts
+from qcandle.convert.encoder_tokenizers import marking_starts, read_word_list
+from qcandle.convert.layout import WORD_LIST
 from qcandle.convert.settings import Settings
 from qcandle.convert.tokenizer_files import read_json, read_sentence_piece
 from qcandle.errors import FormatError
@@ -81,10 +82,12 @@ def _templates(folder: Path, settings: Settings) -> dict[str, str]:
 
 def _described(folder: Path, settings: Settings) -> Described:
     if (folder / "tokenizer.json").exists():
-        return read_json(folder / "tokenizer.json")
+        return read_json(folder / "tokenizer.json", settings)
     if (folder / "tokenizer.model").exists():
         return read_sentence_piece(folder / "tokenizer.model", settings)
-    raise FormatError(f"{folder} has neither tokenizer.json nor tokenizer.model")
+    if (folder / WORD_LIST).exists():
+        return read_word_list(folder / WORD_LIST, settings)
+    raise FormatError(f"{folder} has neither tokenizer.json, tokenizer.model nor {WORD_LIST}")
 
 
 def _is_marks(token: Token) -> bool:

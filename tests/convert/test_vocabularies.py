@@ -68,6 +68,16 @@ def test_word_pieces(tmp_path, normalizing):
     assert_same_ids(tmp_path, word_piece(**normalizing))
 
 
+@pytest.mark.parametrize("file", ["vocab.txt", "tokenizer.json"])
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_berts_casing_is_in_its_settings(tmp_path, file, lowercase):
+    other = word_piece(lowercase=not lowercase)
+    other.model.save(str(tmp_path)) if file == "vocab.txt" else other.save(str(tmp_path / file))
+    write_json(tmp_path / "tokenizer_config.json", {"do_lower_case": lowercase})
+    theirs = word_piece(lowercase=lowercase)
+    assert [converted(tmp_path).encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
+
+
 def test_unigrams(tmp_path):
     theirs = unigram()
     assert_same_ids(tmp_path, theirs)
