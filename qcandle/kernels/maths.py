@@ -94,6 +94,23 @@ def exp(x: Vec) -> Vec:
     return where(x < -64.0, 0.0, two_to_power * series)
 
 
+def _polynomial(x: Vec, *coefficients: float) -> Vec:
+    """The constant term comes first."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def small_power_of_two(x: Vec) -> Vec:
+    """2**x for x up to 0, to 3e-7 relatively, in two thirds of the steps of `exp`. It is never below 2**-60."""
+    bounded = maximum(-60.0, x)
+    shifted = bounded + (_ROUNDER + 127)  # its low bits are now a float32's exponent
+    rest = bounded - (shifted - (_ROUNDER + 127))
+    fraction = _polynomial(rest, 1.0, 0.69314719, 0.24022107, 0.05550357, 0.00967603, 0.00133909)  # Chebyshev's
+    return (shifted.view(np.int32) << 23).view(np.float32) * fraction
+
+
 def sigmoid(x: Vec) -> Vec:
     return 1.0 / (1.0 + exp(-x))
 
@@ -108,13 +125,10 @@ def gelu(x: Vec) -> Vec:
 
 
 def exact_gelu(x: Vec) -> Vec:
-    """x times the normal distribution's share below x, to 1e-7, by Abramowitz and Stegun's formula 26.2.17."""
-    t = 1.0 / fma(abs(x), 0.2316419, 1.0)
-    series: Operand = 1.330274429
-    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
-        series = fma(series, t, coefficient)
-    tail = exp(x * x * -0.5) * (t * series * (2 * np.pi) ** -0.5)
-    return x * where(x < 0.0, tail, 1.0 - tail)
+    """x times the normal distribution's share below x, to 1e-6. The polynomial is a fit to the log of its tail."""
+    size = minimum(abs(x), 6.0)
+    power = _polynomial(size, -1.0000051, -1.1509823, -0.45962003, -0.05213173, 0.00719441, -0.000487633)
+    return fma(-size, small_power_of_two(power), maximum(0.0, x))
 
 
 def squared_relu(x: Vec) -> Vec:

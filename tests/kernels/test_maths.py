@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,14 @@ def apply(name, x, dtype=np.float32):
 def test_functions_are_accurate(name, exact, each_target):
     x = np.linspace(-60, 80, 1 << 14, dtype=np.float32)
     np.testing.assert_allclose(apply(name, x), exact(x.astype(np.float64)), rtol=5e-7, atol=2e-7 * (name == "gelu"))
+
+
+def test_the_encoders_functions_are_accurate(each_target):
+    x = np.linspace(-60, 0, 1 << 14, dtype=np.float32)
+    np.testing.assert_allclose(apply("small_power_of_two", x), np.exp2(x.astype(np.float64)), rtol=3e-7)
+    x = np.float32([*np.linspace(-9, 9, 4092), -1e30, 1e30, np.inf, np.nan])
+    expected = [value * math.erfc(-value / 2**0.5) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(apply("exact_gelu", x), expected, rtol=1e-7, atol=1e-6)
 
 
 def test_exp_is_exact_where_attention_relies_on_it(each_target):

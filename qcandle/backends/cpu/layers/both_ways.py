@@ -5,26 +5,28 @@ and blocks of keys are counted from their text's start, which is why a text's ne
 """
 
 from collections.abc import Callable
+from math import log
 from typing import NamedTuple
 
 import numpy as np
 
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.operations import AttendBothWays, Heads
+from qcandle.graph.operations import AttendBothWays
 from qcandle.integers import ceil_div, round_up
 from qcandle.kernels import target
 from qcandle.kernels.arguments import Indices, Integer, Real, Rows
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import exp, fma, maximum, minimum
+from qcandle.kernels.maths import fma, maximum, minimum, small_power_of_two
 from qcandle.kernels.memory import Int, View, local, span
 from qcandle.kernels.packed import transpose_squares
 from qcandle.kernels.vector import Vec, constant, where
 
 _QUERIES = 16  # in a tile. Rows have as many spare columns, so a square of a head may be read past its end.
 _KEYS = 64  # in a block, which has one update of the softmax's peak
+_AHEAD = 40  # rows. A head's columns lie too far apart for the CPU to fetch them unasked.
 _HIDDEN = -1e30
-_NO_PEAK = -1e29  # above _HIDDEN, so that a wholly hidden block has no weight
+_NO_PEAK = -1e29  # above _HIDDEN, so that a wholly hidden block has next to no weight
 
 
 class _Texts(NamedTuple):
@@ -33,8 +35,9 @@ class _Texts(NamedTuple):
     values: Rows
     firsts: Indices  # for each row, the first of its text,
     ends: Indices  # and the one after the last
-    scale: Real
+    scale: Real  # gives scores in powers of 2
     reach: Integer | None
+    group: Integer  # query heads that share one key-value head
 
 
 def _sums_in_registers() -> int:
@@ -52,14 +55,14 @@ def _add_products(sums: View, factor: Callable[[int, Vec], Vec], vectors: View, 
 class _Tile:
     """Inside a kernel: one head of the queries from row `first` on, and their softmax so far."""
 
-    def __init__(self, texts: _Texts, first: Vec, head: Vec, heads: Heads) -> None:
+    def __init__(self, texts: _Texts, first: Vec, head: Vec, size: int) -> None:
         self._texts = texts
         self._first = first
-        self._size = heads.size
-        self._own = head * heads.size
-        self._shared = head // heads.group * heads.size
+        self._size = size
+        self._own = head * size
+        self._shared = head // texts.group * size
         self._last = texts.ends[first] - 1
-        room = round_up(heads.size, _QUERIES)
+        room = round_up(size, _QUERIES)
         self._queries = local(np.float32, room, _QUERIES)
         self._mixed = local(np.float32, room, _QUERIES)
         self._weights = local(np.float32, _KEYS, _QUERIES)
@@ -93,10 +96,10 @@ class _Tile:
                 distances = constant(np.arange(_QUERIES), np.int32) + (self._first - first_key - key).astype(np.int32)
                 self._weights[key, :] = where(abs(distances) > reach.astype(np.int32), _HIDDEN, self._weights[key, :])
             self._peak.value = maximum(self._peak.value, self._weights[key, :])
-        fading = exp(old_peak - self._peak.value)
+        fading = small_power_of_two(old_peak - self._peak.value)
         self._total.value *= fading
         for key in loop(count):
-            self._weights[key, :] = weights = exp(self._weights[key, :] - self._peak.value)
+            self._weights[key, :] = weights = small_power_of_two(self._weights[key, :] - self._peak.value)
             self._total.value += weights
         return fading
 
@@ -125,17 +128,22 @@ class _Tile:
 
 
 @kernel
-def _attend(unit: Vec, /, texts: _Texts, out: Rows, *, heads: Heads) -> None:
+def _attend(unit: Vec, /, texts: _Texts, out: Rows, *, size: int) -> None:
     """A unit is one head of the tiles that start within `_QUERIES` rows."""
     stretches = ceil_div(out.shape[0], _QUERIES)
+    head = unit // stretches
     stretch = unit % stretches * _QUERIES
     for row in loop(stretch, minimum(stretch + _QUERIES, out.shape[0])):
+        for own in (texts.queries, out):
+            own.at(row + _AHEAD, head * size).prefetch(size=4 * size)
+        for shared in (texts.keys, texts.values):
+            shared.at(row + _AHEAD, head // texts.group * size).prefetch(size=4 * size)
         first, end = texts.firsts[row], texts.ends[row]
         with when(((row - first) % _QUERIES).equals(0) & (row < end)):
             if texts.reach is not None:
                 first = maximum(first, row - texts.reach)
                 end = minimum(end, row + _QUERIES + texts.reach)
-            tile = _Tile(texts, row, unit // stretches, heads)
+            tile = _Tile(texts, row, head, size)
             for key in loop(first, end, _KEYS):
                 tile.add_block(key, minimum(_KEYS, end - key))
             tile.write(out)
@@ -144,8 +152,10 @@ def _attend(unit: Vec, /, texts: _Texts, out: Rows, *, heads: Heads) -> None:
 def attend(step: Step, value: AttendBothWays) -> None:
     tokens = step.inputs.tokens
     inputs = step[value.queries], step[value.keys], step[value.values]
-    texts = _Texts(*inputs, step.inputs.text_firsts, step.inputs.text_ends, value.scale, value.reach)
+    texts = _Texts(
+        *inputs, step.inputs.text_firsts, step.inputs.text_ends, value.scale / log(2), value.reach, value.heads.group
+    )
     units = ceil_div(tokens, _QUERIES) * value.heads.query
     step.plan.add(
-        "attention", (_attend(texts, step[value], heads=value.heads), units), cost=2 * value.width * tokens**2
+        "attention", (_attend(texts, step[value], size=value.heads.size), units), cost=2 * value.width * tokens**2
     )
