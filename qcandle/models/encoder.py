@@ -3,12 +3,19 @@
 A head is applied to every token, and the caller then pools. For a mean that is the same, since those heads are linear.
 """
 
+import warnings
+
 import numpy as np
 
 from qcandle.graph.operations import Embed, SoftCap
 from qcandle.graph.values import Value
 from qcandle.models.decoder import Decoder
 from qcandle.models.weights import Weights
+
+_NO_POOLER = (
+    "this reranker has no pooler (cls.weight), which llama.cpp's converter drops from BERT, "
+    "so its scores probably mean nothing; load its safetensors instead"
+)
 
 
 class Bert(Decoder):
@@ -31,7 +38,11 @@ class Bert(Decoder):
     def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
         if "cls.output.weight" not in weights:
             return {"embeddings": [x]}
-        hidden = SoftCap(_projected("cls", x, weights), 1.0) if "cls.weight" in weights else x  # the plain tanh
+        hidden = x
+        if "cls.weight" in weights:
+            hidden = SoftCap(_projected("cls", x, weights), 1.0)  # the plain tanh
+        else:
+            warnings.warn(_NO_POOLER, stacklevel=1)
         return {"embeddings": [x], "scores": [_projected("cls.output", hidden, weights)]}
 
 

@@ -65,7 +65,8 @@ def test_scores(loaded, path_of, variant, device, matrices):
 
 
 def test_a_head_with_no_pooler_reads_the_first_state(loaded, path_of):
-    model = qcandle.load(path_of("cross-encoder"), tensors={"cls.weight": None, "cls.bias": None})
+    with pytest.warns(UserWarning, match="no pooler"):
+        model = qcandle.load(path_of("cross-encoder"), tensors={"cls.weight": None, "cls.bias": None})
     truth = reference("cross-encoder", path_of("cross-encoder"))
     expected = truth.linear("cls.output", truth.states(*pair(model, "cross-encoder", "a cat"))[0])
     np.testing.assert_allclose(model.rerank(QUERY, ["a cat"]), expected, atol=1e-5)
