@@ -19,10 +19,10 @@ class Conversation:
     def __init__(
         self, model: "qcandle.Model", system: str | None, context_length: int | None, given: "Options"
     ) -> None:
+        self._context = model.context(max_length=context_length)
         if not model.tokenizer.chat_template:
             raise InputError("this model has no chat template; give one with --chat-template, or use `qcandle run`")
         self._model = model
-        self._context = model.context(max_length=context_length)
         self._options: Options = {**given, "context": self._context}
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, Any]] = []
