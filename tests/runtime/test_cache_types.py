@@ -1,6 +1,7 @@
 """The 8-bit cache: small, near to plain float64, and the same bits however a text is cut."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,12 +12,15 @@ from support.reading import cache_bytes
 from typer.testing import CliRunner
 
 import qcandle
+from qcandle.backends.cpu.plan import Plan
 from qcandle.backends.cpu.program import CpuProgram
 from qcandle.backends.interface import Reading, Settings
 from qcandle.cli.main import app
 from qcandle.errors import InputError
 from qcandle.generation.perplexity import perplexity
 from qcandle.graph.operations import Attend, Heads, MemorySlot, Remember
+from qcandle.kernels import compiler, target
+from qcandle.kernels.kernel import kernel
 from qcandle.progress import silent
 from qcandle.tensor.qtensor import from_array
 
@@ -138,3 +142,29 @@ def test_a_real_model_has_half_the_cache_and_hardly_changes(smol, project):
     for context in contexts:
         context.feed(ids[:9])
     assert cache_bytes(contexts[0]) / cache_bytes(contexts[1]) == 17 / 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    {
+        "avx512-vnni": r"vpdpwssd\s.*%zmm",
+        "avx512": r"vpmaddwd\s.*%zmm",
+        "avx-vnni": r"\{vex\}\s+vpdpwssd\s.*%ymm",
+        "avx2": r"vpmaddwd\s.*%ymm",
+        "arm-dot": r"ml\w+\sv\d+\.4s",
+    }.items(),
+)
+def test_every_instruction_set_compiles_on_any_machine(name, instruction, monkeypatch):
+    listings = {}
+
+    def assemble(kernel_name, identity, source):
+        listings[kernel_name] = compiler.assembly(source(kernel_name))
+        return 0
+
+    monkeypatch.setattr(compiler, "load", assemble)
+    monkeypatch.setattr(Plan, "run", lambda plan: None)
+    monkeypatch.setattr(kernel, "_entries", property(lambda _: {}), raising=False)
+    with target.using(target.TARGETS[name]):
+        attention(Heads(4, 2, 10, 3), "Q8_0")
+    assert re.search(instruction, listings["_attend"])

@@ -25,6 +25,7 @@ from qcandle.kernels.vector import Vec
 from qcandle.quant.format import GROUP
 
 SEGMENT = 128  # positions. It fixes the order of attention's sums, so changing it changes the last bits of logits.
+_SLAB = 32 << 20  # bytes, at most
 
 # How a kernel finds a text: its first new position, and the addresses of its table of segments and its state.
 PLACE = np.dtype([("start", "i8"), ("table", "i8"), ("state", "i8")])
@@ -127,16 +128,27 @@ class Cache:
         self.has_windows = any(shelf.forgets for shelf in layout.shelves)
         self.state = zeros(np.float32, layout.state_bytes // 4)
         self._segments: list[dict[int, NDArray[np.uint8]]] = [{} for _ in layout.shelves]  # each shelf's, by number
+        self._spares: list[list[NDArray[np.uint8]]] = [[] for _ in layout.shelves]
         self._set_table(np.zeros((0, len(layout.shelves)), np.int64))
 
     def _set_table(self, table: NDArray[np.int64]) -> None:
         """In one assignment, so that no interruption leaves the address of a freed table."""
         self._table = table, table.ctypes.data, self.state.ctypes.data
 
+    def _new_segment(self, shelf: int) -> NDArray[np.uint8]:
+        """Those that are never freed come in growing slabs, so that small ones get huge pages too."""
+        size = self._layout.shelves[shelf].segment_bytes
+        if self._layout.shelves[shelf].forgets:
+            return zeros(np.uint8, size)
+        if not self._spares[shelf]:
+            count = max(1, min(len(self._segments[shelf]), _SLAB // size))
+            self._spares[shelf] = list(zeros(np.uint8, count, size))
+        return self._spares[shelf].pop(0)
+
     def _add(self, shelf: int, number: int) -> NDArray[np.uint8]:
         if number >= len(self._table[0]):
             self._set_table(np.pad(self._table[0], [(0, number + 1), (0, 0)]))
-        segment = zeros(np.uint8, self._layout.shelves[shelf].segment_bytes)
+        segment = self._new_segment(shelf)
         self._table[0][number, shelf] = segment.ctypes.data
         self._segments[shelf][number] = segment
         return segment
