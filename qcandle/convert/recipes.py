@@ -31,8 +31,17 @@ FILE_TYPES = {  # the value of general.file_type
     "Q6_K": 18,
     "IQ4_NL": 25,
     "IQ4_XS": 30,
+    "Q2_0": 41,
 }
-_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+_FALLBACKS = {
+    "Q2_0": "Q4_0",
+    "Q2_K": "Q4_0",
+    "Q3_K": "Q4_0",
+    "Q4_K": "Q5_0",
+    "Q5_K": "Q5_1",
+    "Q6_K": "Q8_0",
+    "IQ4_XS": "IQ4_NL",
+}
 _KEPT = (
     r"_norm\.weight|ffn_gate_inp\.weight|position_embd|token_types|ssm_conv1d|shortconv\.conv\.weight"
     r"|per_layer_model_proj|altup|laurel"
@@ -74,6 +83,8 @@ class _Chooser:
         base = re.sub("_[SML]$", "", self.recipe)
         if name == "output.weight" or (name in _TABLES and self.is_tied):
             return "Q8_0" if base == "Q8_0" or columns % named(base).block_size else "Q6_K"
+        if name in _TABLES and base == "Q2_0":
+            return "Q4_K"
         if self.experts == 8 and (name in self.value_tensors or "attn_k.weight" in name):
             return "Q8_0"
         if name in self.value_tensors:
