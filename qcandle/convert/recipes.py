@@ -57,6 +57,11 @@ def recipe_named(name: str) -> str:
     return recipe
 
 
+def usual_overrides(metadata: Mapping[str, Any]) -> list[tuple[re.Pattern[str], GgmlDType]]:
+    """Of Q8_0, when no recipe is named. BERT's few huge activations make rounding costly, above all for values."""
+    return [(re.compile(r"attn_v\."), named("F16"))] if metadata["general.architecture"] == "bert" else []
+
+
 def _layer(name: str) -> int:
     found = re.match(r"blk\.(\d+)\.", name)
     return int(found[1]) if found else 0

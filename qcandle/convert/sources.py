@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qcandle.convert import hub, layout
 from qcandle.convert.choosing import ORIGINAL_TAGS, USUAL_TAGS, choose
-from qcandle.convert.recipes import recipe_named
+from qcandle.convert.recipes import recipe_named, usual_overrides
 from qcandle.errors import access_error
 from qcandle.files import model_file
 from qcandle.progress import Progress
@@ -15,6 +15,7 @@ from qcandle.storage import cache_folder
 
 Source = str | os.PathLike[str]
 _CONVERSION_VERSION = 3  # raise it when the same folder must give another file
+_USUAL = "usual"  # in place of a recipe's name
 
 
 def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Path, str | None]:
@@ -46,8 +47,8 @@ def resolve(source: Source, progress: Progress, threads: int, *, original: bool 
     path, tag = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)
     if not os.path.isdir(path):
         return path
-    recipe = None if original and not tag else recipe_named(tag or "Q8_0")
-    return _converted(path.resolve(), recipe, progress, threads)
+    untagged = None if original else _USUAL
+    return _converted(path.resolve(), recipe_named(tag) if tag else untagged, progress, threads)
 
 
 def _converted(folder: Path, recipe: str | None, progress: Progress, threads: int) -> Path:
@@ -65,7 +66,10 @@ def _converted(folder: Path, recipe: str | None, progress: Progress, threads: in
         from qcandle.files.gguf_writer import save
 
         file = open_folder(folder)
-        if recipe:
+        if recipe == _USUAL:
+            overrides = usual_overrides(file.metadata)
+            tensors, metadata = quantized(file, "Q8_0", progress=progress, threads=threads, overrides=overrides)
+        elif recipe:
             tensors, metadata = quantized(file, recipe, progress=progress, threads=threads)
         else:
             tensors = retyped(file.tensors, {}, progress=progress)

@@ -91,6 +91,14 @@ def test_vectors_in_llama_cpp(tmp_path, name):
     np.testing.assert_allclose([model.embed(text, normalize=True) for text in TEXTS], expected, atol=2e-3)
 
 
+def test_berts_values_are_not_quantized_unless_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("qcandle.convert.sources.cache_folder", lambda: tmp_path / "cache")
+    expected = write_embedder(tmp_path / "hf", "bert")
+    assert np.sum(qcandle.load(tmp_path / "hf").embed(TEXTS) * expected, axis=1).min() > 0.999
+    tensors = qcandle.open(next(tmp_path.glob("cache/converted/*"))).tensors
+    assert [tensors[f"blk.1.attn_{part}.weight"].dtype for part in "kv"] == ["Q8_0", "F16"]
+
+
 def test_nomics_own_keys(tmp_path):
     expected = write_embedder(tmp_path, "nomic-bert")
     config = {"model_type": "nomic_bert", "n_embd": 96, "n_head": 6, "n_inner": 128, "n_layer": 2, "n_positions": 8192}
