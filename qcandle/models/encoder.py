@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 
+from qcandle.errors import FormatError
 from qcandle.graph.operations import Embed, SoftCap
 from qcandle.graph.values import Value
 from qcandle.models.decoder import Decoder
@@ -56,6 +57,19 @@ class Embedder(Decoder):
                 x = _projected(name, x, weights)
         weights.optional("output.weight", *self._table.shape)  # of the language model that it was made from
         return {"embeddings": [x]}
+
+
+class ModernBert(Embedder):
+    """The first block's norm is moved before it, where the residual gets it too."""
+
+    def _embeddings(self, weights: Weights) -> Value:
+        if "cls.output.weight" in weights:
+            raise FormatError("ModernBERT's classification heads are not supported, but its embedding models are")
+        return weights.norm("token_embd_norm", super()._embeddings(weights))
+
+    def _block(self, x: Value, weights: Weights, index: int) -> Value:
+        x = x + self._mix(weights.norm("attn_norm", x) if index else x, weights, index)
+        return x + self._feed_forward(weights.norm("ffn_norm", x), weights, index)
 
 
 class Reranker(Embedder):

@@ -11,6 +11,7 @@ import qcandle
 TEXTS = ["a cat", "", "the quick brown fox jumps over the lazy dog " * 3, "seventeen letters"]
 QUERY = "which fox"
 EMBEDDERS = {"bert": "mean", "nomic-bert": "cls", "gemma-embedding": "mean", "qwen3 embedder": "last"}
+EMBEDDERS |= {"jina-bert-v3": "mean", "modern-bert": "cls", "eurobert": "last"}
 RERANKERS = ["cross-encoder", "roberta cross-encoder", "qwen3 reranker"]
 WAYS = [("cpu", "F32"), ("cpu", "Q8_0"), ("numba", "Q8_0")]
 
@@ -84,6 +85,11 @@ def test_a_dense_layer_sets_the_width(path_of):
 def test_a_setting_that_is_not_honoured_is_refused(path_of, key, value):
     with pytest.raises(qcandle.QcandleError, match=key):
         qcandle.load(path_of("cross-encoder"), metadata={f"bert.{key}": value})
+
+
+def test_modern_berts_head_is_refused(path_of):
+    with pytest.raises(qcandle.QcandleError, match="classification heads"):
+        qcandle.load(path_of("modern-bert"), tensors={"cls.output.weight": np.ones(encoders.WIDTH, "f4")})
 
 
 def test_more_positions_than_the_table_has_are_refused(path_of):

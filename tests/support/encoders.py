@@ -18,6 +18,9 @@ VARIANTS = {  # the architecture, and its pooling
     "cross-encoder": ("bert", None),
     "roberta cross-encoder": ("bert", None),  # with one type of token
     "nomic-bert": ("nomic-bert", 2),
+    "jina-bert-v3": ("jina-bert-v3", 1),
+    "modern-bert": ("modern-bert", 2),
+    "eurobert": ("eurobert", 3),
     "gemma-embedding": ("gemma-embedding", 1),
     "qwen3 embedder": ("qwen3", 3),
     "qwen3 reranker": ("qwen3", 4),
@@ -44,7 +47,10 @@ def _bert(variant):
         biased = list(layer)
         layer |= matrices | {"attn_qkv": (3 * WIDTH, WIDTH), "ffn_gate": (HIDDEN, WIDTH)}
     else:
-        shapes["position_embd.weight"] = CONTEXT_LENGTH, WIDTH
+        if variant == "jina-bert-v3":
+            keys["rope.freq_base"] = 1000.0
+        else:
+            shapes["position_embd.weight"] = CONTEXT_LENGTH, WIDTH
         layer |= matrices | {f"attn_{part}": (WIDTH, WIDTH) for part in "qkv"}
         biased = list(layer)
     if variant.endswith("cross-encoder"):
@@ -59,6 +65,15 @@ def _bert(variant):
         f"{name}.bias": layer[name][:1] for name in biased
     }
     return keys, shapes, each
+
+
+def _modern_bert():
+    keys = {"attention.layer_norm_epsilon": 1e-12, "rope.freq_base": 5000.0, "rope.freq_base_swa": 50.0}
+    keys |= {"attention.causal": False, "attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 3}
+    shapes = {f"{name}_norm.weight": (WIDTH,) for name in ("token_embd", "output", "blk.1.attn")}
+    layer = {"attn_qkv": (3 * WIDTH, WIDTH), "attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,)}
+    layer |= {"ffn_up": (2 * HIDDEN, WIDTH), "ffn_down": (WIDTH, HIDDEN)}
+    return keys, shapes, {f"{name}.weight": shape for name, shape in layer.items()}
 
 
 def _decoder(variant):
@@ -78,6 +93,9 @@ def _decoder(variant):
         }
         layer |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
         shapes |= {"dense_2.weight": (HIDDEN, WIDTH), "dense_3.weight": (WIDTH, HIDDEN)}
+    if variant == "eurobert":
+        keys["attention.causal"] = False
+        del layer["attn_q_norm"], layer["attn_k_norm"]
     if variant == "qwen3 reranker":
         keys["classifier.output_labels"] = ["yes", "no"]
         shapes["cls.output.weight"] = 2, WIDTH
@@ -95,8 +113,8 @@ def _random(name, shape):
 def contents(variant):
     """(metadata, tensors)"""
     architecture, pooling = VARIANTS[variant]
-    if "bert" in architecture:
-        keys, shapes, each = _bert(variant)
+    if "bert" in architecture and variant != "eurobert":
+        keys, shapes, each = _modern_bert() if variant == "modern-bert" else _bert(variant)
         vocabulary = _word_piece_keys()
         if variant.startswith("roberta"):
             vocabulary["tokenizer.ggml.token_type_count"] = 1
@@ -131,6 +149,10 @@ def _silu(x):
     return x / (1 + np.exp(-x))
 
 
+def _gelu(x):
+    return x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2
+
+
 class Reference:
     def __init__(self, variant, tensors):
         self._variant = variant
@@ -140,30 +162,41 @@ class Reference:
         return x @ np.atleast_2d(self._tensors[f"{name}.weight"]).T + self._tensors.get(f"{name}.bias", 0)
 
     def _norm(self, name, x):
-        weight, bias = self._tensors[f"{name}.weight"], self._tensors.get(f"{name}.bias")
-        if bias is None:
+        weight = self._tensors[f"{name}.weight"]
+        if "token_embd_norm.weight" not in self._tensors:
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
-        return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) * weight + bias
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / x.std(-1, keepdims=True) * weight + self._tensors.get(f"{name}.bias", 0)
 
     def _bert(self, x, second_text):
         types = np.atleast_2d(self._tensors["token_types.weight"])
         x = x + np.array([types[0 if position < second_text else -1] for position in range(len(x))])
         is_nomic = self._variant == "nomic-bert"
-        x = self._norm("token_embd_norm", x if is_nomic else x + self._tensors["position_embd.weight"][: len(x)])
+        positions = self._tensors.get("position_embd.weight")
+        x = self._norm("token_embd_norm", x if positions is None else x + positions[: len(x)])
         for at in (f"blk.{index}." for index in range(LAYERS)):
             if is_nomic:
                 q, k, v = np.split(self.linear(at + "attn_qkv", x).reshape(len(x), -1, SIZE), 3, axis=1)
-                q, k = _rotated(q, 1000), _rotated(k, 1000)
             else:
                 q, k, v = (self.linear(f"{at}attn_{part}", x).reshape(len(x), -1, SIZE) for part in "qkv")
+            if positions is None:
+                q, k = _rotated(q, 1000), _rotated(k, 1000)
             x = self._norm(at + "attn_output_norm", x + self.linear(at + "attn_output", attention(q, k, v, True)))
             up = self.linear(at + "ffn_up", x)
-            if is_nomic:
-                hidden = up * _silu(self.linear(at + "ffn_gate", x))
-            else:
-                hidden = up * (1 + np.vectorize(math.erf)(up / 2**0.5)) / 2
+            hidden = up * _silu(self.linear(at + "ffn_gate", x)) if is_nomic else _gelu(up)
             x = self._norm(at + "layer_output_norm", x + self.linear(at + "ffn_down", hidden))
         return x
+
+    def _modern_bert(self, x):
+        is_near = abs(np.arange(len(x))[:, None] - np.arange(len(x))) <= WINDOW // 2
+        x = self._norm("token_embd_norm", x)
+        for at, base, is_seen in [("blk.0.", 5000, True), ("blk.1.", 50, is_near)]:
+            y = x if at == "blk.0." else self._norm(at + "attn_norm", x)
+            q, k, v = np.split(self.linear(at + "attn_qkv", y).reshape(len(x), -1, SIZE), 3, axis=1)
+            x = x + self.linear(at + "attn_output", attention(_rotated(q, base), _rotated(k, base), v, is_seen))
+            gate, up = np.split(self.linear(at + "ffn_up", self._norm(at + "ffn_norm", x)), 2, axis=1)
+            x = x + self.linear(at + "ffn_down", _gelu(gate) * up)
+        return self._norm("output_norm", x)
 
     def _decoder(self, x):
         is_gemma = self._variant == "gemma-embedding"
@@ -173,9 +206,10 @@ class Reference:
             is_local = is_gemma and index == 0
             y = self._norm(at + "attn_norm", x)
             q, k, v = (self.linear(f"{at}attn_{part}", y).reshape(len(x), -1, SIZE) for part in "qkv")
-            q = _rotated(self._norm(at + "attn_q_norm", q), 50 if is_local else 5000)
-            k = _rotated(self._norm(at + "attn_k_norm", k), 50 if is_local else 5000)
-            is_seen = abs(behind) <= WINDOW // 2 if is_local else is_gemma | (behind >= 0)
+            if self._variant != "eurobert":
+                q, k = self._norm(at + "attn_q_norm", q), self._norm(at + "attn_k_norm", k)
+            q, k = (_rotated(part, 50 if is_local else 5000) for part in (q, k))
+            is_seen = abs(behind) <= WINDOW // 2 if is_local else ("qwen3" not in self._variant) | (behind >= 0)
             y = self.linear(at + "attn_output", attention(q, k, v, is_seen))
             x = x + (self._norm(at + "post_attention_norm", y) if is_gemma else y)
             y = self._norm(at + "ffn_norm", x)
@@ -187,6 +221,8 @@ class Reference:
 
     def states(self, ids, second_text=math.inf):
         x = self._tensors["token_embd.weight"][ids]
+        if self._variant == "modern-bert":
+            return self._modern_bert(x)
         return self._bert(x, second_text) if "token_types.weight" in self._tensors else self._decoder(x)
 
     def vector(self, ids, pooling):
