@@ -113,7 +113,22 @@ JOBS = {  # all but the first look-up and the last two
     "glm4": SANDWICH * 2,
     "lfm2": [*CONVOLUTION, *DENSE, *LLAMA, *CONVOLUTION, *DENSE],
     "gpt2": ["expand rows", "add", *[*STACKED_ATTENTION, *DENSE] * 2],
+    "ernie4_5-moe": [*LLAMA, *ATTENTION, *SHARED],
+    "exaone4": ["round activations", *ATTENTION[1:], "norm", "round activations", *DENSE[1:], "norm"] * 2,
+    "bailingmoe": [*ATTENTION, *SHARED] * 2,
+    "bailingmoe2": [*STACKED_ATTENTION, *DENSE, *STACKED_ATTENTION, *SHARED],
+    "hunyuan-moe": [*ROTATED_FIRST, *SHARED] * 2,
 }
+SAME_JOBS = {
+    "llama": "ernie4_5 internlm2 xverse exaone pangu-embedded arcee nemotron jais2 orion",
+    "phi3": "chatglm qwen codeshell",
+    "ernie4_5-moe": "dots1 deepseek",
+    "hunyuan-dense": "maincoder",
+    "granite": "minicpm",
+    "deepseek2": "mistral4",
+    "gpt2": "starcoder",
+}
+JOBS |= {other: JOBS[family] for family, others in SAME_JOBS.items() for other in others.split()}
 
 
 def jobs_of(model, ids):

@@ -17,7 +17,7 @@ from qcandle.runtime.context import Feed, step
 
 EXPECTED = np.load(Path(__file__).with_name("expected.npz"))
 LIMIT = 1e-5
-SHORT = [name for name in tiny.VARIANTS if not name.endswith(("long", "27b"))]
+SHORT = [name for name in tiny.VARIANTS if not name.endswith(("long", "27b", "32b")) and name not in tiny.VARIATIONS]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def _ablations(config):
         yield "norm_epsilon", replace(config, norm_epsilon=0.05)
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.endswith("27b")])
+@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.endswith(("27b", "32b"))])
 def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     ablations = dict(_ablations(read_config(tiny.contents(name)[0])))
     assert ablations

@@ -248,6 +248,45 @@ VARIANTS = {
     ),
 }
 
+_BIASED = "layer_norm no_gate qkv_bias output_bias ffn_bias"
+_UNGROUPED = {"attention.head_count_kv": 6}
+_LING = {**_SHARED, "expert_shared_count": 1, "expert_weights_scale": 2.5}
+_LING2 = {**_LING, **_SIGMOID, "expert_weights_norm": True, "leading_dense_block_count": 1}
+# Families that have nothing of their own, but only another choice of the features above.
+VARIATIONS = {
+    "chatglm": ({"rope.dimension_count": 4}, "fused_qkv qkv_bias fused_gate"),
+    "ernie4_5": ({}, "wide_heads tied"),
+    "ernie4_5-moe": (
+        {**_SHARED, "interleave_moe_layer_step": 1, "leading_dense_block_count": 1},
+        "experts expert_bias shared",
+    ),
+    "internlm2": ({}, ""),
+    "xverse": ({}, ""),
+    "exaone": ({}, "rope_freqs"),
+    "exaone4": ({}, "qk_norm post_norms no_pre_norms tied"),
+    "pangu-embedded": ({}, "qkv_bias output_bias"),
+    "qwen": (_UNGROUPED, "fused_qkv qkv_bias"),
+    "arcee": ({}, "no_gate"),
+    "bailingmoe": (_LING, "experts shared"),
+    "bailingmoe2": (
+        _LING2 | {"expert_group_count": 2, "expert_group_used_count": 1},
+        "fused_qkv qk_norm experts expert_bias shared",
+    ),
+    "dots1": (_LING2 | _UNGROUPED, "qk_norm experts expert_bias shared"),
+    "codeshell": ({}, f"{_BIASED} fused_qkv"),
+    "maincoder": ({}, "qk_norm tied"),
+    "minicpm": ({"logit_scale": 0.8, "residual_scale": 0.7}, "tied"),
+    "nemotron": ({"rope.dimension_count": 4}, "layer_norm no_gate"),
+    "jais2": (_UNGROUPED, _BIASED),
+    "orion": ({}, "layer_norm"),
+    "deepseek": (_LING | {"leading_dense_block_count": 1}, "experts shared"),
+    "mistral4": (_DEEPSEEK | _LATENT | {"rope.scaling.yarn_log_multiplier": 0.1}, "latent experts shared"),
+    "hunyuan-moe": (_SHARED, "qk_norm experts shared"),
+    "starcoder": ({"attention.head_count_kv": 1}, f"{_BIASED} fused_qkv positions tied"),
+}
+VARIANTS |= {name: (name, keys, has) for name, (keys, has) in VARIATIONS.items()}
+VARIANTS["exaone4-32b"] = "exaone4", {"block_count": 64, "attention.sliding_window": 20}, VARIATIONS["exaone4"][1]
+
 
 def token_ids(name):
     return (
@@ -400,6 +439,8 @@ def contents(name, **changes):
             tensors[key] *= 3
         if "biased_experts" in has and key.endswith("down_exps.weight"):
             tensors[key] /= 9
+    if architecture == "qwen":  # which counts the rows of the gate too
+        keys["feed_forward_length"] *= 2
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "none"}
     return metadata | {f"{architecture}.{key}": value for key, value in keys.items()}, tensors
 

@@ -25,6 +25,7 @@ from qcandle.models.families import (
     phi,
     qwen,
     starcoder,
+    variations,
 )
 from qcandle.models.families.encoders import ENCODERS
 from qcandle.models.keys import Keys
@@ -51,7 +52,9 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "gemma3": gemma.gemma3,
     "gemma4": gemma4.gemma4,
     "gpt-oss": gpt_oss.gpt_oss,
+    "deepseek": deepseek.deepseek,
     "deepseek2": deepseek.deepseek2,
+    "mistral4": deepseek.deepseek2,
     "phi2": phi.phi2,
     "phi3": phi.phi3,
     "glm4": glm.glm4,
@@ -70,7 +73,28 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "cohere2": cohere.cohere2,
     "starcoder2": starcoder.starcoder2,
     "hunyuan-dense": hunyuan.hunyuan_dense,
+    "hunyuan-moe": hunyuan.hunyuan_moe,
     "gpt2": gpt2.gpt2,
+    "starcoder": gpt2.gpt2,
+    "chatglm": llama.llama,
+    "ernie4_5": llama.llama,
+    "internlm2": llama.llama,
+    "xverse": llama.llama,
+    "exaone": variations.half_split_llama,
+    "pangu-embedded": variations.half_split_llama,
+    "qwen": variations.half_split_llama,
+    "arcee": variations.arcee,
+    "bailingmoe": variations.bailingmoe,
+    "bailingmoe2": variations.bailingmoe2,
+    "dots1": variations.bailingmoe2,
+    "codeshell": variations.codeshell,
+    "ernie4_5-moe": variations.ernie4_5_moe,
+    "exaone4": variations.exaone4,
+    "maincoder": variations.maincoder,
+    "minicpm": variations.minicpm,
+    "nemotron": variations.nemotron,
+    "jais2": variations.nemotron,
+    "orion": variations.orion,
 }
 
 

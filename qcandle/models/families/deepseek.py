@@ -49,6 +49,11 @@ class LatentAttention(Decoder):
         return weights.linear("attn_output", HeadLinear(mixed, for_values), x.width)
 
 
+def deepseek(keys: Keys) -> Config:
+    """Their forerunner has the experts, with plain attention."""
+    return keys.config(dense_layers=keys.count("leading_dense_block_count", 0), normalize_experts=False)
+
+
 def deepseek2(keys: Keys) -> Config:
     latent = keys.count("attention.kv_lora_rank", most=MAX_HEAD_SIZE)
     rope = keys.rope(half_split=False, size=MAX_HEAD_SIZE)

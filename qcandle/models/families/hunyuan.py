@@ -14,3 +14,7 @@ def hunyuan_dense(keys: Keys) -> Config:
     return keys.config(
         layers=(LayerConfig(stretched),) * keys.layer_count, query_key_norm=QueryKeyNorm.HEADS_AFTER_ROPE
     )
+
+
+def hunyuan_moe(keys: Keys) -> Config:
+    return keys.config(half_split=True, query_key_norm=QueryKeyNorm.HEADS_AFTER_ROPE)
