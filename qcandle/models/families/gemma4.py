@@ -9,7 +9,7 @@ from qcandle.graph.values import Value
 from qcandle.models import feed_forward
 from qcandle.models.config import Config, LayerConfig
 from qcandle.models.decoder import Decoder
-from qcandle.models.keys import Keys, checked_heads
+from qcandle.models.keys import MAX_HEAD_SIZE, Keys, checked_heads
 from qcandle.models.weights import Weights
 
 
@@ -23,6 +23,8 @@ class Gemma4(Decoder):
     def _layer_embeddings(self, x: Value, weights: Weights) -> Value:
         """A short vector for each layer, side by side: half from a table, and half from the token's embedding."""
         size = weights.shape("per_layer_proj_norm.weight")[0]
+        if size > MAX_HEAD_SIZE:
+            raise FormatError(f"a layer's own embedding can have {MAX_HEAD_SIZE} dimensions, not {size}")
         width = size * len(self.config.layers)
         looked_up = Embed(weights.parameter("per_layer_token_embd.weight", self.vocabulary_size, width)) * size**0.5
         projected = weights.linear("per_layer_model_proj", x, width) * x.width**-0.5
