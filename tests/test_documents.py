@@ -10,6 +10,7 @@ from support.processes import run_python
 
 import qcandle
 from qcandle.generation.options import Options
+from qcandle.models.families import ENCODERS, FAMILIES
 
 
 def test_the_librarys_page(project, talker_path, tmp_path):
@@ -51,3 +52,8 @@ def test_the_matmul_benchmark_writes_only_tsv(project):
     assert list(rows[0])[:6] == ["path", "k_dim", "ns_run", "ns_elt", "rows", "tokens"]
     assert [row["path"] for row in rows] == ["material", "fused", "resident", "numba-material", "numba-fused"] * 2
     assert float(rows[-1]["ns_elt"]) == pytest.approx(int(rows[-1]["ns_run"]) / (64 * 256 * 5), rel=0.01)
+
+
+def test_the_readme_says_what_each_architecture_was_checked_on(project):
+    table = (project / "README.md").read_text(encoding="utf-8").split("## Architectures")[1].split("##")[0]
+    assert [name for name in FAMILIES | ENCODERS if f"`{name}`" not in table] == []
