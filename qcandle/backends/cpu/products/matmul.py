@@ -104,14 +104,14 @@ class _Totals:
         self._expert = run.expert[()]
         self._stored_band = self._expert * bands + self.band
         self._epilogue = bound.epilogue
-        self._scratch = local(np.float32, LONGEST_RUN + WHOLE_TILES, BAND)
+        self.scratch = local(np.float32, LONGEST_RUN + WHOLE_TILES, BAND)
 
         if (update := bound.epilogue.update) is not None:
             for rank in loop(update.shape[1]):
                 update[self.band, rank].prefetch(size=4 * BAND)
         count = run.count[()]
         first = self.first + self.band // bound.heads.bands * bound.heads.stride if bound.heads else self.first
-        arguments = self._stored_band, first, count, self._scratch.address
+        arguments = self._stored_band, first, count, self.scratch.address
         if bound.multiply_one:
             with when(count.equals(1)):
                 bound.multiply_one(*arguments)
@@ -121,7 +121,7 @@ class _Totals:
     def finished(self, token: Vec) -> Vec:
         """The band of one of the run's tokens, after the epilogue."""
         gain, bias, reduced, update = self._epilogue
-        values = Variable(self._scratch[token - self.first, :])
+        values = Variable(self.scratch[token - self.first, :])
         if gain is not None:
             values.value *= gain[self._expert]
         if bias is not None:
@@ -156,7 +156,9 @@ def _activate(
         if factors is not None:
             factor = factors.finished(token)
             values *= maths.FUNCTIONS[second_function](factor) if second_function else factor
-        put_group(out, inputs.band, token, values)
+        inputs.scratch[token - inputs.first, :] = values
+    for token in loop(inputs.first, inputs.end):  # apart, since the CPU overlaps only short chains of steps
+        put_group(out, inputs.band, token, inputs.scratch[token - inputs.first, :])
 
 
 def _cost(tokens: int, matrices: list[Matrix]) -> dict[str, int]:
