@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import tiny
 
+import qcandle
 from qcandle.convert.recipes import FILE_TYPES, choose_types
 from qcandle.tensor.qtensor import from_array
 
@@ -63,7 +64,6 @@ def test_recipes_choose_llama_cpps_types(shape):
 if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and PYTHONPATH=tests
     import tempfile
 
-    import gguf
     import llama_cpp
 
     def llama_cpps(folder, shape, file_type):
@@ -71,8 +71,8 @@ if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and 
         settings.ftype, source = file_type, tiny.write(f"{folder}/in", *contents(shape))
         if llama_cpp.llama_model_quantize(source.encode(), f"{folder}/out".encode(), settings):
             return None
-        matrices = [t for t in gguf.GGUFReader(f"{folder}/out").tensors if len(t.shape) > 1]
-        return signature({t.name: t.tensor_type.name for t in matrices})
+        with qcandle.open(f"{folder}/out") as file:  # gguf-py lacks Q2_0
+            return signature({name: t.dtype.name for name, t in file.tensors.items() if len(t.shape) > 1})
 
     with tempfile.TemporaryDirectory() as scratch:
         found = {
