@@ -1,5 +1,6 @@
 """Byte-level BPE vocabularies: `tokenizer.ggml.model` is "gpt2"."""
 
+import re
 import string
 import warnings
 from collections.abc import Mapping
@@ -46,6 +47,10 @@ class BytePairs(WordByWord):
     def _encode_start(self, window: str) -> tuple[list[int], int]:
         """A number at the end waits for the next window, since its digits may be grouped from the right."""
         return super()._encode_start(window[:-MARGIN] + window[-MARGIN:].rstrip(string.digits))
+
+    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
+        dropped = self._splitting.dropped
+        return super().encode(re.sub(dropped, "", text) if dropped else text)
 
     def piece(self, token: int) -> bytes:
         text = self.vocabulary.tokens[token]

@@ -1,5 +1,6 @@
 """BPE on characters, with SentencePiece's marked spaces and byte tokens: `tokenizer.ggml.model` is "gemma4"."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ from qcandle.text.scheme import Frame, Scheme, WordByWord
 from qcandle.text.sentence_piece import SPACE, spelled
 from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
 
-_NAMES = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")  # in `tokenizer.ggml.pre`
+_UNMARKED_LINE = re.compile(f"^(?=[^ {SPACE}\n])", re.MULTILINE)
 
 
 class CharacterPairs(WordByWord):
     space_after_special = False
+    _word = r"[^\n]+"
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = Vocabulary(metadata, {})
@@ -39,7 +41,7 @@ class CharacterPairs(WordByWord):
     def _pre_tokenizer(self) -> Any:
         from tokenizers import Regex, pre_tokenizers
 
-        return pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        return pre_tokenizers.Split(Regex(self._word), "isolated")
 
     def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
         text = text.replace(" ", SPACE)
@@ -51,6 +53,19 @@ class CharacterPairs(WordByWord):
         return spelled(self.vocabulary.tokens[token])
 
 
+class CharacterPairsByWord(CharacterPairs):
+    """mmBERT's: every line starts with a space, and every space starts a word."""
+
+    _word = rf"\n+|{SPACE}[^{SPACE}\n]*"
+
+    def encode(self, text: str, *, may_add_space: bool = True) -> list[int]:
+        return super().encode(_UNMARKED_LINE.sub(" ", text))
+
+
+_BY_NAME = dict.fromkeys(("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small"), CharacterPairs)
+_BY_NAME["mmbert"] = CharacterPairsByWord
+
+
 def byte_or_character_pairs(metadata: Mapping[str, Any]) -> Scheme:
-    """Both kinds can be filed under "gpt2"."""
-    return CharacterPairs(metadata) if setting(metadata, PREFIX + "pre", str, "") in _NAMES else BytePairs(metadata)
+    """Both kinds can be filed under "gpt2", and then `tokenizer.ggml.pre` tells them apart."""
+    return _BY_NAME.get(setting(metadata, PREFIX + "pre", str, ""), BytePairs)(metadata)

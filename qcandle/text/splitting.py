@@ -7,6 +7,7 @@ class Splitting(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is a token is taken without merging
     adds_bos: bool = False
+    dropped: str = ""  # what is taken out of the text first
 
     def pre_tokenizer(self) -> Any:
         from tokenizers import Regex, pre_tokenizers
@@ -71,12 +72,13 @@ def _like_gpt4o(number: str, word: str = _CASED_CONTRACTED, signs: str = _SIGNS 
 
 
 _QWEN35 = _like_gpt4(_DIGIT, rf"{_WORD_START}[\p{{L}}\p{{M}}]+", rf" ?[^\s\p{{L}}\p{{M}}\p{{N}}]+{_NEWLINES}")
+_TEKKEN = _like_gpt4o(_DIGIT, _CASED_WORD)
 _KIMI_WORD = rf"\p{{Han}}+|{_WORD_START}[\p{{L}}\p{{M}}&&[^\p{{Han}}]]+{_CONTRACTION}?"
 _EXAONE_WORDS = rf"{_WORD_START}\p{{L}}(?:\p{{M}}| ?\p{{L}})*"  # with single spaces between them
 
 
-def _by(*patterns: str, whole_words: bool = False, adds_bos: bool = False) -> Splitting:
-    return Splitting(patterns, whole_words, adds_bos)
+def _by(*patterns: str, **options: Any) -> Splitting:
+    return Splitting(patterns, **options)
 
 
 # Where several split alike, a conversion takes the first name.
@@ -93,7 +95,7 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan solar-open kormo f2llmv2 domyn-edge": _by(_like_gpt4(_DIGIT)),
     "grok-2 bailingmoe bailingmoe2 llada-moe": _by(_like_gpt4(_DIGIT)),
     "qwen35": _by(_QWEN35),
-    "tekken pixtral": _by(_like_gpt4o(_DIGIT, _CASED_WORD), whole_words=True, adds_bos=True),
+    "tekken pixtral": _by(_TEKKEN, whole_words=True, adds_bos=True),
     "gpt-4o llama4 minimax-m2 kanana2 talkie": _by(_like_gpt4o(_THREE_DIGITS)),
     "tiny_aya cohere2moe": _by(r"\d{1,3}(?=(?:\d{3})*+\b)", _like_gpt4o(_THREE_DIGITS)),
     "falcon": _by(r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}"),
@@ -104,6 +106,7 @@ _FAMILIES = {
     "kimi-k2": _by(_like_gpt4o(_THREE_DIGITS, _KIMI_WORD, _SIGNS + _NEWLINES)),
     "inkling2 granite-embed-multi-97m": _by(_like_gpt4o(_THREE_DIGITS), whole_words=True),
     "tekken-num3": _by(_like_gpt4o(_THOUSANDS, _CASED_WORD), whole_words=True, adds_bos=True),
+    "nemotron-3.5-embed": _by(_TEKKEN, whole_words=True, adds_bos=True, dropped="(?<=[<\\[])\u200c"),
     "superbpe": _by(_NUMBER, r"(?=(?:\d{3})++(?!\d))"),
     "bloom poro-chat gpt3-finnish": _by(_BLOOM),
     "viking": _by(_BLOOM, _DIGIT),

@@ -58,3 +58,13 @@ def test_a_space_can_go_before_the_first_word(theirs):
     assert ours.decode(ours.encode("hello there")) == "hello there"
     with pytest.raises(FormatError, match="'always' is not supported"):
         converted(theirs, **{"metaspace.prepend_scheme": "always"})
+
+
+def test_mmbert_marks_each_line_and_merges_within_words(theirs):
+    by_word = tokenizers.Tokenizer.from_str(theirs.to_str())
+    by_word.pre_tokenizer = pre_tokenizers.Metaspace()
+    by_word.add_tokens(["\n"])
+    ours = converted(theirs, model="gpt2", pre="mmbert")
+    for text in texts.awkward(300):
+        if "\n\n" not in text:
+            assert ours.encode(text) == by_word.encode(text).ids

@@ -65,6 +65,11 @@ def test_a_long_run_of_one_character(character):
         assert tokenizer.decode(tokenizer.encode(character * 100_000)) == character * 100_000
 
 
+def test_nemotrons_embedder_drops_a_non_joiner_after_a_bracket():
+    tokenizer = Tokenizer(talker.byte_pair_keys() | {"tokenizer.ggml.pre": "nemotron-3.5-embed"})
+    assert tokenizer.decode(tokenizer.encode("[\u200ca\u200c<\u200c")) == "[a\u200c<"
+
+
 def test_an_unknown_splitting_warns_by_name():
     with pytest.warns(UserWarning, match="'newfangled'"):
         assert Tokenizer(talker.byte_pair_keys() | {"tokenizer.ggml.pre": "newfangled"}).encode("hell") == [258]
