@@ -2,7 +2,7 @@
 
     python bench/embedding.py sentence-transformers/all-MiniLM-L6-v2 --threads 2
 
-PyTorch reads the original in float32. llama.cpp gets the fastest of several settings, and of qcandle's file and F16.
+qcandle has its default precision, and PyTorch float32. llama.cpp gets the fastest of Q8_0, F16 and several settings.
 The model must be one that pools by the mean.
 """
 
@@ -116,8 +116,7 @@ def seconds(embed: Embed, texts: list[str]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a hub name or a folder of safetensors")
-    parser.add_argument("--recipe", default="Q8_0")
+    parser.add_argument("model", help="the hub's name for a model in safetensors")
     parser.add_argument("--texts", type=Path, help="a file with a text on each line, in place of the sentences")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
@@ -126,10 +125,10 @@ def main() -> None:
     os.environ["RAYON_NUM_THREADS"] = str(given.threads)
 
     texts = given.texts.read_text(encoding="utf-8").splitlines() if given.texts else sentences(1000)
-    path = resolve(f"{given.model}:{given.recipe}", silent, given.threads)
-    ours = qcandle.load(path, threads=given.threads)
+    ours = qcandle.load(given.model, threads=given.threads)
     lengths = [len(ours.tokenizer.encode(text)) for text in texts]
-    settings = product({path, resolve(f"{given.model}:F16", silent, given.threads)}, LLAMA_BATCHES, (True, False))
+    paths = [resolve(f"{given.model}:{recipe}", silent, given.threads) for recipe in ("Q8_0", "F16")]
+    settings = product(paths, LLAMA_BATCHES, (True, False))
     candidates = (WithLlamaCpp(*each, threads=given.threads, longest=max(lengths)) for each in settings)
     peer = min(candidates, key=lambda embed: min(seconds(embed, texts[::25]) for _ in range(2)))
     engines = {"qcandle": ours.embed, "llama.cpp": peer, "PyTorch": with_torch(given.model)}
