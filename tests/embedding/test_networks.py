@@ -13,7 +13,13 @@ QUERY = "which fox"
 EMBEDDERS = {"bert": "mean", "nomic-bert": "cls", "gemma-embedding": "mean", "qwen3 embedder": "last"}
 EMBEDDERS |= {"jina-bert-v3": "mean", "modern-bert": "cls", "eurobert": "last"}
 RERANKERS = ["cross-encoder", "roberta cross-encoder", "qwen3 reranker"]
-WAYS = [("cpu", "F32"), ("cpu", "Q8_0"), ("numba", "Q8_0")]
+
+
+def each_way(variants):
+    """Other tests have the numba device's operations, and the same graphs on the CPU."""
+    for variant in variants:
+        yield from [(variant, "cpu", "F32"), (variant, "cpu", "Q8_0")]
+        yield pytest.param(variant, "numba", "Q8_0", marks=() if variant == "cross-encoder" else pytest.mark.slow)
 
 
 def reference(variant, path):
@@ -27,13 +33,13 @@ def tolerance(variant, device, matrices):
     return 3e-3 if device == "cpu" and "qwen3" in variant else 2e-5  # a decoder's cache is float16
 
 
-@pytest.mark.parametrize(("device", "matrices"), WAYS)
-@pytest.mark.parametrize("variant", EMBEDDERS)
+@pytest.mark.parametrize(("variant", "device", "matrices"), list(each_way(EMBEDDERS)))
 def test_vectors(loaded, path_of, variant, device, matrices):
     model = loaded(variant, matrices, device)
     truth = reference(variant, path_of(variant, matrices))
+    states = [truth.states(model.tokenizer.encode(text)) for text in TEXTS]
     for pooling in (None, "mean", "cls", "last"):
-        expected = [truth.vector(model.tokenizer.encode(text), pooling or EMBEDDERS[variant]) for text in TEXTS]
+        expected = [truth.vector(rows, pooling or EMBEDDERS[variant]) for rows in states]
         found = model.embed(TEXTS, pooling=pooling, normalize=False)
         np.testing.assert_allclose(found, expected, atol=2 * tolerance(variant, device, matrices))
     np.testing.assert_allclose(np.linalg.norm(model.embed(TEXTS), axis=1), 1, rtol=1e-6)
@@ -54,8 +60,7 @@ def score(truth, ids, second_text):
     return truth.linear("cls.output", np.tanh(truth.linear("cls", truth.states(ids, second_text)[0])))[0]
 
 
-@pytest.mark.parametrize(("device", "matrices"), WAYS)
-@pytest.mark.parametrize("variant", RERANKERS)
+@pytest.mark.parametrize(("variant", "device", "matrices"), list(each_way(RERANKERS)))
 def test_scores(loaded, path_of, variant, device, matrices):
     model = loaded(variant, matrices, device)
     truth = reference(variant, path_of(variant, matrices))

@@ -10,6 +10,7 @@ TEXTS = [
     "Berlin has about 3.7 million inhabitants, on an area of 891 square kilometres.",
     "Die Hauptstadt von Frankreich ist Paris, und das Café öffnet früh.",
     "東京は日本の首都です。",
+    "?",
     "query: how much protein should a runner eat?",
     "The harbour town lies on a narrow spit between two estuaries. Its first lighthouse was built of driftwood. " * 30,
 ]

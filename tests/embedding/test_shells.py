@@ -18,6 +18,7 @@ def test_embed_prints_a_line_for_each_line(loaded, path_of):
     np.testing.assert_array_equal(list(map(json.loads, printed.splitlines())), expected)
 
 
+@pytest.mark.slow
 def test_embed_writes_a_numpy_file(loaded, path_of, tmp_path):
     assert (
         run("embed", path_of("bert"), *TEXTS, "--pooling", "cls", "--no-normalize", "-o", tmp_path / "v").stdout == ""
@@ -25,13 +26,14 @@ def test_embed_writes_a_numpy_file(loaded, path_of, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "v"), loaded("bert").embed(TEXTS, pooling="cls", normalize=False))
 
 
+@pytest.mark.slow
 def test_embed_refuses_an_overlong_text(path_of, tmp_path):
     fails("embed", path_of("bert"), LONG, "-o", tmp_path / "v", saying="302 tokens, but the context holds 200")
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
-    "command", [("run", "-p", "a"), *(pytest.param(words, marks=pytest.mark.slow) for words in [("bench",)])]
+    "command", [("run", "-p", "a"), *(pytest.param(words, marks=pytest.mark.slow) for words in [("chat",), ("bench",)])]
 )
 def test_other_commands_refuse_an_encoder(path_of, command):
     fails(command[0], path_of("bert"), *command[1:], saying="this model is an encoder")

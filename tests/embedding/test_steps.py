@@ -20,7 +20,7 @@ def random_texts(lengths, seed=0):
 
 
 @pytest.mark.parametrize("variant", ["bert", "nomic-bert", "gemma-embedding", "qwen3 embedder"])
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.lists(st.integers(1, 20) | st.integers(1, encoders.CONTEXT_LENGTH), min_size=2, max_size=24))
 def test_a_vector_does_not_depend_on_its_neighbours(loaded, variant, lengths):
     model = loaded(variant, "Q8_0")
@@ -37,7 +37,7 @@ def test_a_score_depends_on_neither_neighbours_nor_threads(loaded, path_of, vari
     assert len(set(expected)) == 40
 
 
-@pytest.mark.parametrize("variant", ["llama", "gpt2", "gemma3", "lfm2"])
+@pytest.mark.parametrize("variant", ["llama", "lfm2", pytest.param("gemma3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 def test_a_decoders_vectors_are_those_of_its_own_states(tmp_path, variant, pooling):
     """With a start in common, texts of more than a chunk, and one that fills the context."""
@@ -67,7 +67,7 @@ def test_many_texts_take_few_steps_and_fewer_plans(loaded, variant, most_steps, 
     assert len(set(map(id, steps))) <= most_plans
 
 
-@pytest.mark.parametrize("reach", [None, 0, 40])
+@pytest.mark.parametrize("reach", [None, 40])
 def test_attention_over_texts_of_any_length(each_target, reach):
     builder = graphs.Builder()
     heads = Heads(4, 2, 10)

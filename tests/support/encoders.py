@@ -225,7 +225,6 @@ class Reference:
             return self._modern_bert(x)
         return self._bert(x, second_text) if "token_types.weight" in self._tensors else self._decoder(x)
 
-    def vector(self, ids, pooling):
-        states = self.states(ids)
+    def vector(self, states, pooling):
         pooled = {"mean": states.mean(axis=0), "cls": states[0], "last": states[-1]}[pooling]
         return self.linear("dense_3", self.linear("dense_2", pooled)) if "dense_2.weight" in self._tensors else pooled
