@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from qcandle.convert import layout, rerankers
 from qcandle.convert.drafts import with_draft_layers
 from qcandle.convert.families import text_config, translate
-from qcandle.convert.modules import check_inputs, pooled, read_modules
+from qcandle.convert.modules import check_attention, check_inputs, pooled, read_modules
 from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
 from qcandle.convert.weights import Weight, Weights, read_weights
@@ -57,6 +57,8 @@ def _converted(folder: Path) -> ModelFile:
     generation = Settings.read(folder / "generation_config.json")
     modules = read_modules(folder)
     translation = pooled(translate(config), modules)
+    if modules.pooling and translation.is_causal:
+        check_attention(config)
     is_reranker = rerankers.is_reranker(folder.resolve(), config, modules)
     if is_reranker:
         translation = rerankers.reranking(translation)

@@ -84,6 +84,13 @@ def check_inputs(folder: Path, *, is_lowercased: bool) -> None:
         raise settings.refusal("default_prompt_name", "but GGUF cannot keep a prompt; put it before each text instead")
 
 
+def check_attention(config: Settings) -> None:
+    """Of a decoder that is pooled. gte-Qwen2's own code lets tokens see both ways, and its config need not say so."""
+    code = config.section("auto_map")
+    if code.values.get("AutoModel") and not config.get("is_causal", bool, False):
+        raise code.refusal("AutoModel", 'whose attention may not be causal; if it is, add "is_causal": true')
+
+
 def _with_dense(translation: Translation, matrices: list[Weight]) -> Translation:
     width = translation.keys["embedding_length"]
     middle = matrices[0].shape[0]

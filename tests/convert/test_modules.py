@@ -84,6 +84,17 @@ def test_so_is_a_file_that_cannot_be_followed(tmp_path, file, content, saying):
         open_folder(tmp_path)
 
 
+def test_a_decoder_that_embeds_by_its_own_code_must_say_that_it_is_causal(tmp_path):
+    own_code = {"AutoModel": "modeling_qwen.Qwen2Model"}
+    write_checkpoint(tmp_path, auto_map=own_code)
+    assert "llama.pooling_type" not in open_folder(tmp_path).metadata
+    write_modules(tmp_path, MEAN)
+    with pytest.raises(QcandleError, match=r"auto_map\.AutoModel .* may not be causal"):
+        open_folder(tmp_path)
+    write_checkpoint(tmp_path, auto_map=own_code, is_causal=True)
+    assert open_folder(tmp_path).metadata["llama.pooling_type"] == 1
+
+
 def test_another_pooling_is_converted_again(tmp_path, monkeypatch):
     monkeypatch.setattr("qcandle.convert.sources.cache_folder", lambda: tmp_path / "cache")
     write_checkpoint(tmp_path / "hf")
