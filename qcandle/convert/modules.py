@@ -50,6 +50,7 @@ def _dense(folder: Path, module: Settings) -> Weight:
     settings = _settings(folder, module).with_defaults(bias=True, activation_function="torch.nn.Tanh")
     settings.only("activation_function", ["torch.nn.modules.linear.Identity"])
     settings.only("bias", [False])
+    settings.only("use_residual", [False])
     weight = read_weights(folder / module.get("path", str) / layout.WEIGHTS)["linear.weight"]
     return weight.reshaped(settings.count("out_features"), settings.count("in_features"))
 
@@ -76,10 +77,14 @@ def read_modules(folder: Path) -> Modules:
 
 
 def check_inputs(folder: Path, *, is_lowercased: bool) -> None:
-    """sentence-transformers can change a text before its tokenizer sees it."""
+    """sentence-transformers can change a text before its tokenizer sees it, and cut the vector afterwards."""
+    inputs = Settings.read(folder / layout.INPUT_SETTINGS)
     if not is_lowercased:
-        Settings.read(folder / layout.INPUT_SETTINGS).only("do_lower_case", [False])
+        inputs.only("do_lower_case", [False])
+    if "message" in inputs.get("modality_config", dict, {}):
+        raise inputs.section("modality_config").refusal("message", "but GGUF cannot put each text in a chat template")
     settings = Settings.read(folder / layout.PROMPTS)
+    settings.only("truncate_dim", [])
     if settings.section("prompts").values.get(settings.get("default_prompt_name", str, None)):
         raise settings.refusal("default_prompt_name", "but GGUF cannot keep a prompt; put it before each text instead")
 

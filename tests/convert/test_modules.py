@@ -52,6 +52,7 @@ def test_the_pooling_is_the_default(tmp_path, settings, pooling):
         ([MEAN, ("Normalize", {}), ("Dense", DENSE)], "models.Dense"),
         ([MEAN, ("Dense", DENSE)], "has a Dense module"),
         ([MEAN, ("Dense", DENSE | {"bias": True})], "2_Dense/config.json: bias"),
+        ([MEAN, ("Dense", DENSE | {"use_residual": True})], "use_residual"),
         ([MEAN, ("Dense", DENSE | {"activation_function": None})], "activation_function is .*Tanh"),
         ([("LogitScore", {"true_token_id": 1, "false_token_id": 2})], "LogitScore"),
     ],
@@ -73,6 +74,8 @@ def test_a_module_that_cannot_be_kept_is_named(tmp_path, modules, saying):
         ("modules.json", [{"type": "Pooling", "path": "9_Pooling"}], "has no 9_Pooling/config.json"),
         ("modules.json", [{"type": "Transformer", "path": "0_Other"}], "0_Other"),
         ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}}, "chat template"),
+        ("config_sentence_transformers.json", {"truncate_dim": 64}, "truncate_dim"),
         ("config_sentence_transformers.json", {"default_prompt_name": "q", "prompts": {"q": "q: "}}, "default_prompt"),
     ],
 )
