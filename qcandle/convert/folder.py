@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from qcandle.convert import layout, rerankers
 from qcandle.convert.drafts import with_draft_layers
 from qcandle.convert.families import text_config, translate
-from qcandle.convert.modules import check_attention, check_inputs, pooled, read_modules
+from qcandle.convert.modules import casing, check_attention, check_other_steps, pooled, read_modules
 from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
 from qcandle.convert.weights import Weight, Weights, read_weights
@@ -76,7 +76,8 @@ def _converted(folder: Path) -> ModelFile:
     size = weights["token_embd.weight"].shape[0]
     metadata |= vocabulary_metadata(folder, size, config, generation, is_gemma4=translation.architecture == "gemma4")
     if modules.pooling:
-        check_inputs(folder, is_lowercased=metadata.get(PREFIX + "normalizer.lowercase", False))
+        check_other_steps(folder)
+        metadata |= casing(folder, is_word_piece=metadata[PREFIX + "model"] == "bert")
     if is_reranker:
         weights = rerankers.with_answers(weights, metadata[PREFIX + "tokens"], modules)
     return ModelFile(metadata, {name: _tensor(name, weight) for name, weight in weights.items()})

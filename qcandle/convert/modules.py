@@ -8,6 +8,7 @@ from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Pooling, Translation, add, drop
 from qcandle.convert.weights import Weight, read_weights
 from qcandle.errors import FormatError, MissingError
+from qcandle.text.vocabulary import PREFIX
 
 _POOLINGS = {
     "mean": Pooling.MEAN,
@@ -76,11 +77,17 @@ def read_modules(folder: Path) -> Modules:
     return modules
 
 
-def check_inputs(folder: Path, *, is_lowercased: bool) -> None:
-    """sentence-transformers can change a text before its tokenizer sees it, and cut the vector afterwards."""
+def casing(folder: Path, *, is_word_piece: bool) -> dict[str, bool]:
+    """sentence-transformers can lowercase a text before its tokenizer sees it. GGUF's key for that is WordPiece's."""
     inputs = Settings.read(folder / layout.INPUT_SETTINGS)
-    if not is_lowercased:
+    if not is_word_piece:
         inputs.only("do_lower_case", [False])
+    return {PREFIX + "normalizer.lowercase": True} if inputs.get("do_lower_case", bool, False) else {}
+
+
+def check_other_steps(folder: Path) -> None:
+    """sentence-transformers can also put words around a text, and cut its vector."""
+    inputs = Settings.read(folder / layout.INPUT_SETTINGS)
     if "message" in inputs.get("modality_config", dict, {}):
         raise inputs.section("modality_config").refusal("message", "but GGUF cannot put each text in a chat template")
     settings = Settings.read(folder / layout.PROMPTS)

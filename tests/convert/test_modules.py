@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import save_file
-from support.checkpoints import converted, write_checkpoint, write_json, write_modules
+from support.checkpoints import converted, word_piece, write_checkpoint, write_json, write_modules
 
 import qcandle
 from qcandle import QcandleError
@@ -85,6 +85,16 @@ def test_so_is_a_file_that_cannot_be_followed(tmp_path, file, content, saying):
     write_json(tmp_path / file, content)
     with pytest.raises(QcandleError, match=saying):
         open_folder(tmp_path)
+
+
+def test_texts_are_lowercased_for_a_cased_tokenizer(tmp_path):
+    write_checkpoint(tmp_path)
+    write_modules(tmp_path, MEAN)
+    theirs = word_piece(lowercase=False)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    write_json(tmp_path / "sentence_bert_config.json", {"do_lower_case": True})
+    text = "Hello THE Caf\xc9"  # whose accent stays
+    assert qcandle.Tokenizer.from_file(converted(tmp_path)).encode(text) == theirs.encode(text.lower()).ids
 
 
 def test_a_decoder_that_embeds_by_its_own_code_must_say_that_it_is_causal(tmp_path):
