@@ -13,7 +13,7 @@ from qcandle.errors import FormatError
 Edit = Callable[[Weights], Weights]
 
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|bert|roberta|nomic_bert)\.)+")
-_OTHER_SENSES = re.compile(r"(model\.)?(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
+_OTHER_SENSES = re.compile(r"(visual|vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector)\.")
 _LAYER = re.compile(r"(?:layers|h|encoder\.layers?)\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(.*experts\.)(\d+)(\..+)")
 _SUFFIXES = {"weight": "weight", "bias": "bias", "gamma": "weight", "beta": "bias"}
@@ -56,13 +56,14 @@ class Translation:
     def weights(self, stored: Weights) -> Weights:
         weights = Weights()
         for key, weight in stored.items():
-            if re.search(self.unused, key) or _OTHER_SENSES.match(key):
+            unwrapped = _WRAPPERS.sub("", key)
+            if re.search(self.unused, key) or _OTHER_SENSES.match(unwrapped):
                 continue
             if weight.dtype not in DTYPES:
                 raise FormatError(
                     f"cannot convert the {weight.dtype} tensor {key!r}: only unquantized checkpoints can be"
                 )
-            name = self._name(_WRAPPERS.sub("", key))
+            name = self._name(unwrapped)
             if name is None or name in weights:
                 raise FormatError(f"tensor {key!r} has no place in the model that {CONFIG} describes")
             weights[name] = weight

@@ -162,6 +162,18 @@ def test_weights_for_a_cache_that_is_shared_are_left_out(tmp_path):
     assert open_folder(tmp_path).tensors.keys() == expected
 
 
+def test_wrappers_may_repeat_and_hold_the_vision_tower(tmp_path):
+    """As transformers 5.4 saves a fine-tuned Qwen 3.5."""
+    write(tmp_path, "qwen35 with experts and vision")
+    expected = open_folder(tmp_path).tensors.keys()
+    nested = {
+        name.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual."): tensor
+        for name, tensor in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(nested, tmp_path / "model.safetensors")
+    assert open_folder(tmp_path).tensors.keys() == expected
+
+
 def test_a_missing_expert_is_named(tmp_path):
     write_random(tmp_path, "Qwen3MoeForCausalLM", QWEN3_EXPERTS)
     tensors = load_file(tmp_path / "model.safetensors")
