@@ -24,7 +24,7 @@ _FLAG = "pooling_mode_"
 class Modules:
     pooling: Pooling | None = None
     dense: list[Weight] = field(default_factory=list)
-    answers: list[int] = field(default_factory=list)  # the tokens for yes and no, if their logits make a score
+    logit_score: Settings | None = None  # which names the tokens for yes and no
 
 
 def _settings(folder: Path, module: Settings) -> Settings:
@@ -70,8 +70,7 @@ def read_modules(folder: Path) -> Modules:
             case "Normalize":  # which is asked for when texts are embedded
                 is_normalized = True
             case "LogitScore":
-                settings = _settings(folder, module)
-                modules.answers = [settings.count(f"{answer}_token_id", least=0) for answer in ("true", "false")]
+                modules.logit_score = _settings(folder, module)
             case _:
                 raise module.refusal("type", "which GGUF cannot keep at that place")
     return modules

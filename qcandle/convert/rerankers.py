@@ -1,6 +1,7 @@
 """Qwen3's rerankers: decoders that are asked whether a document fits a query, and scored by their yes and no."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,8 +32,9 @@ def is_reranker(folder: Path, config: Settings, modules: Modules) -> bool:
     titles = re.findall(r"^# (\S+)", readme.read_text("utf-8", "replace"), re.MULTILINE) if readme.is_file() else []
     names = [repository.name, config.get("_name_or_path", str, ""), *titles[:1]]
     is_named = config.values["model_type"] == "qwen3" and any(_NAME in name.lower() for name in names)
-    if modules.answers and not is_named:
-        raise FormatError(f"{layout.MODULES} has a LogitScore module, whose prompt is known only for Qwen3-Reranker")
+    if modules.logit_score and not is_named:
+        reason = f"the prompt of the LogitScore in {layout.MODULES} is known only for Qwen3-Reranker"
+        warnings.warn(f"{reason}, so this model will predict tokens, but not rerank", stacklevel=2)
     return is_named and not modules.pooling
 
 
@@ -41,12 +43,18 @@ def reranking(translation: Translation) -> Translation:
     return translation.extended(keys, {"score": "cls.output"}, other_keys={"tokenizer.chat_template.rerank": _PROMPT})
 
 
+def _yes_and_no(tokens: Sequence[str], modules: Modules) -> list[int]:
+    if modules.logit_score:
+        return [modules.logit_score.count(f"{answer}_token_id", least=0) for answer in ("true", "false")]
+    if not {"yes", "no"} <= set(tokens):
+        raise FormatError("the reranker's vocabulary has no tokens for yes and no")
+    return [tokens.index("yes"), tokens.index("no")]
+
+
 def with_answers(weights: Weights, tokens: Sequence[str], modules: Modules) -> Weights:
     """The head's two rows. A classifier made from a reranker has their difference, which scores the same beside 0."""
     if difference := weights.get(_HEAD):
         row = difference.reshaped(1, weights["token_embd.weight"].shape[1]).load()
         return weights | {_HEAD: Weight.of(np.concatenate([row, np.zeros_like(row)]))}
-    if not modules.answers and not {"yes", "no"} <= set(tokens):
-        raise FormatError("the reranker's vocabulary has no tokens for yes and no")
     head = weights.get("output.weight", weights["token_embd.weight"])
-    return weights | {_HEAD: head.taken(modules.answers or [tokens.index("yes"), tokens.index("no")])}
+    return weights | {_HEAD: head.taken(_yes_and_no(tokens, modules))}

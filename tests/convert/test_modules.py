@@ -54,7 +54,6 @@ def test_the_pooling_is_the_default(tmp_path, settings, pooling):
         ([MEAN, ("Dense", DENSE | {"bias": True})], "2_Dense/config.json: bias"),
         ([MEAN, ("Dense", DENSE | {"use_residual": True})], "use_residual"),
         ([MEAN, ("Dense", DENSE | {"activation_function": None})], "activation_function is .*Tanh"),
-        ([("LogitScore", {"true_token_id": 1, "false_token_id": 2})], "LogitScore"),
     ],
 )
 def test_a_module_that_cannot_be_kept_is_named(tmp_path, modules, saying):
@@ -139,3 +138,13 @@ def test_a_qwen3_reranker_is_known_by_its_name(tmp_path, path, title, is_reranke
     assert ("cls.output.weight" in file.tensors, "qwen3.pooling_type" in file.metadata) == (is_reranker, is_reranker)
     if is_reranker:
         np.testing.assert_array_equal(file.tensors["cls.output.weight"], tensors["token_embd.weight"][[261, 260]])
+
+
+@pytest.mark.parametrize("no", [2, None])
+def test_a_reranker_whose_prompt_is_unknown_stays_a_decoder(tmp_path, no):
+    write_checkpoint(tmp_path, "qwen3")
+    plain = open_folder(tmp_path)
+    write_modules(tmp_path, ("LogitScore", {"true_token_id": 1, "false_token_id": no}))
+    with pytest.warns(UserWarning, match="not rerank"):
+        file = open_folder(tmp_path)
+    assert (file.metadata, file.tensors.keys()) == (plain.metadata, plain.tensors.keys())
