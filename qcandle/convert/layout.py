@@ -37,7 +37,7 @@ def named_files(files: Collection[str]) -> list[str]:
 
 
 def source_files(folder: Path) -> list[Path]:
-    """All that a conversion depends on."""
+    """All that a conversion depends on, but for its `title`."""
     listing = [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("[0-9]*/*"))]
     return [folder / file for file in named_files(listing) + weight_files(folder)]
 
@@ -51,6 +51,13 @@ def weight_files(folder: Path) -> list[str]:
         if not isinstance(file, str) or not stays_inside(file):
             raise FormatError(f"{WEIGHTS_INDEX} names {file!r}, which is no file of the checkpoint")
     return sorted(set(files))
+
+
+def title(folder: Path) -> str:
+    """The first word of the README's first heading, or nothing."""
+    readme = folder / "README.md"
+    heading = readme.is_file() and re.search(r"^# (\S+)", readme.read_text("utf-8", "replace"), re.MULTILINE)
+    return heading[1] if heading else ""
 
 
 def stays_inside(file: str) -> bool:

@@ -56,9 +56,10 @@ def _converted(folder: Path, recipe: str | None, progress: Progress, threads: in
     try:
         inputs = layout.source_files(folder)
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
+        title = layout.title(folder)
     except OSError as error:
         raise access_error("read", folder, error) from None
-    key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps, title)).encode()).hexdigest()[:16]
     target = cache_folder() / "converted" / f"{key}-{recipe or 'original'}.gguf"
     if not os.path.exists(target):
         from qcandle.convert.folder import open_folder

@@ -11,8 +11,11 @@ from support.checkpoints import converted, word_piece, write_checkpoint, write_j
 import qcandle
 from qcandle import QcandleError
 from qcandle.convert.folder import open_folder
+from qcandle.convert.sources import resolve
+from qcandle.progress import silent
 
 MEAN = ("Pooling", {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": False})
+LOGIT_SCORE = ("LogitScore", {"true_token_id": 1, "false_token_id": 2})
 DENSE = {
     "in_features": 96,
     "out_features": 96,
@@ -148,3 +151,14 @@ def test_a_reranker_whose_prompt_is_unknown_stays_a_decoder(tmp_path, no):
     with pytest.warns(UserWarning, match="not rerank"):
         file = open_folder(tmp_path)
     assert (file.metadata, file.tensors.keys()) == (plain.metadata, plain.tensors.keys())
+
+
+def test_a_title_that_makes_a_reranker_converts_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("qcandle.convert.sources.cache_folder", lambda: tmp_path / "cache")
+    write_checkpoint(tmp_path / "hf", "qwen3")
+    write_modules(tmp_path / "hf", LOGIT_SCORE)
+    with pytest.warns(UserWarning, match="not rerank"):
+        before = resolve(tmp_path / "hf", silent, 1)
+    (tmp_path / "hf/README.md").write_text("# Qwen3-Reranker-mine")
+    after = resolve(tmp_path / "hf", silent, 1)
+    assert ["cls.output.weight" in qcandle.open(path).tensors for path in (before, after)] == [False, True]
