@@ -61,7 +61,7 @@ def _converted(folder: Path) -> ModelFile:
         check_attention(config)
     is_reranker = rerankers.is_reranker(folder.resolve(), config, modules)
     if is_reranker:
-        translation = rerankers.reranking(translation)
+        translation = rerankers.reranking(translation, folder)
 
     stored = Weights()
     for shard in layout.weight_files(folder):

@@ -84,6 +84,11 @@ def casing(folder: Path, *, is_word_piece: bool) -> dict[str, bool]:
     return {PREFIX + "normalizer.lowercase": True} if inputs.get("do_lower_case", bool, False) else {}
 
 
+def default_prompt(folder: Path) -> str:
+    settings = Settings.read(folder / layout.PROMPTS)
+    return str(settings.section("prompts").get(settings.get("default_prompt_name", str, ""), str, ""))
+
+
 def check_other_steps(folder: Path) -> None:
     """sentence-transformers can also put words around a text, and cut its vector."""
     inputs = Settings.read(folder / layout.INPUT_SETTINGS)
@@ -91,7 +96,7 @@ def check_other_steps(folder: Path) -> None:
         raise inputs.section("modality_config").refusal("message", "but GGUF cannot put each text in a chat template")
     settings = Settings.read(folder / layout.PROMPTS)
     settings.only("truncate_dim", [])
-    if settings.section("prompts").values.get(settings.get("default_prompt_name", str, None)):
+    if default_prompt(folder):
         raise settings.refusal("default_prompt_name", "but GGUF cannot keep a prompt; put it before each text instead")
 
 

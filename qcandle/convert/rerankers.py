@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qcandle.convert import layout
-from qcandle.convert.modules import Modules
+from qcandle.convert.modules import Modules, default_prompt
 from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Pooling, Translation
 from qcandle.convert.weights import Weight, Weights
@@ -15,10 +15,11 @@ from qcandle.errors import FormatError
 
 _NAME = "qwen3-reranker"
 _HEAD = "cls.output.weight"
+_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _PROMPT = (  # the one that they were trained on
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    "<|im_start|>user\n<Instruct>: {instruction}\n"
     "<Query>: {query}\n<Document>: {document}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
@@ -35,9 +36,10 @@ def is_reranker(folder: Path, config: Settings, modules: Modules) -> bool:
     return is_named and not modules.pooling
 
 
-def reranking(translation: Translation) -> Translation:
+def reranking(translation: Translation, folder: Path) -> Translation:
+    prompt = _PROMPT.replace("{instruction}", default_prompt(folder) or _INSTRUCTION)
     keys = {"pooling_type": Pooling.RANK.value, "classifier.output_labels": ["yes", "no"]}
-    return translation.extended(keys, {"score": "cls.output"}, other_keys={"tokenizer.chat_template.rerank": _PROMPT})
+    return translation.extended(keys, {"score": "cls.output"}, other_keys={"tokenizer.chat_template.rerank": prompt})
 
 
 def _yes_and_no(tokens: Sequence[str], modules: Modules) -> list[int]:

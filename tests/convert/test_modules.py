@@ -162,3 +162,12 @@ def test_a_title_that_makes_a_reranker_converts_it_again(tmp_path, monkeypatch):
     (tmp_path / "hf/README.md").write_text("# Qwen3-Reranker-mine")
     after = resolve(tmp_path / "hf", silent, 1)
     assert ["cls.output.weight" in qcandle.open(path).tensors for path in (before, after)] == [False, True]
+
+
+@pytest.mark.parametrize(("name", "instruction"), [(None, "Given a web search query"), ("law", "Find the statute\n")])
+def test_a_rerankers_default_prompt_is_its_instruction(tmp_path, name, instruction):
+    write_checkpoint(tmp_path, "qwen3", _name_or_path="Qwen/Qwen3-Reranker-4B")
+    write_modules(tmp_path, LOGIT_SCORE)
+    settings = {"default_prompt_name": name, "prompts": {"law": "Find the statute"}}
+    write_json(tmp_path / "config_sentence_transformers.json", settings)
+    assert f"<Instruct>: {instruction}" in open_folder(tmp_path).metadata["tokenizer.chat_template.rerank"]
