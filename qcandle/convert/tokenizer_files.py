@@ -14,7 +14,10 @@ from qcandle.text.splitting import SPLITTINGS
 from qcandle.text.vocabulary import TokenType
 
 # GGUF names a splitting, and tokenizer.json spells one out. The name is the one that cuts this text the same way.
-_PROBE = "I'm HERE'S camelCase  x=12345678 $5.50!?\n\n/a\t(b)`c`/\n/ e\u0301te\u0301 नमस्ते 你好 42\r\n   end  "
+_PROBE = (
+    "I'm HERE'S camelCase  x=12345678 $5.50!?\n\n/a\t(b)`c`/\n/ e\u0301te\u0301 नमस्ते 你好 42\r\n   "
+    "Ankara'da   7        end  "
+)
 _PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _NFC = {"type": "NFC"}

@@ -14,6 +14,7 @@ import qcandle
 from qcandle import QcandleError
 from qcandle.convert.settings import Settings
 from qcandle.convert.vocabularies import vocabulary_metadata
+from qcandle.text.splitting import SPLITTINGS
 
 TEXTS = [
     "hello w",
@@ -43,6 +44,16 @@ def assert_same_ids(folder, theirs, **options):
 def byte_level(tmp_path):
     write_checkpoint(tmp_path)
     return tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("name", {splitting.patterns: name for name, splitting in SPLITTINGS.items()}.values())
+def test_no_splitting_is_taken_for_another(tmp_path, byte_level, name):
+    byte_level.pre_tokenizer = SPLITTINGS[name].pre_tokenizer()
+    byte_level.model.ignore_merges = SPLITTINGS[name].whole_words
+    byte_level.save(str(tmp_path / "tokenizer.json"))
+    nothing = Settings({}, "")
+    found = vocabulary_metadata(tmp_path, 400, nothing, nothing)["tokenizer.ggml.pre"]
+    assert SPLITTINGS[found].patterns == SPLITTINGS[name].patterns
 
 
 def test_nfc(tmp_path, byte_level):
