@@ -53,6 +53,7 @@ def _dense(folder: Path, module: Settings) -> Weight:
     settings.only("bias", [False])
     settings.only("use_residual", [False])
     weight = read_weights(folder / module.get("path", str) / layout.WEIGHTS)["linear.weight"]
+    weight.check_unquantized("linear.weight")
     return weight.reshaped(settings.count("out_features"), settings.count("in_features"))
 
 

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any
 
 from qcandle.convert.layout import CONFIG
-from qcandle.convert.weights import DTYPES, Weight, Weights
+from qcandle.convert.weights import Weight, Weights
 from qcandle.errors import FormatError
 
 Edit = Callable[[Weights], Weights]
@@ -59,10 +59,7 @@ class Translation:
             unwrapped = _WRAPPERS.sub("", key)
             if re.search(self.unused, key) or _OTHER_SENSES.match(unwrapped):
                 continue
-            if weight.dtype not in DTYPES:
-                raise FormatError(
-                    f"cannot convert the {weight.dtype} tensor {key!r}: only unquantized checkpoints can be"
-                )
+            weight.check_unquantized(key)
             name = self._name(unwrapped)
             if name is None or name in weights:
                 raise FormatError(f"tensor {key!r} has no place in the model that {CONFIG} describes")

@@ -43,6 +43,10 @@ class Weight:
 
         return cls(dtype, shape, load)
 
+    def check_unquantized(self, name: str) -> None:
+        if self.dtype not in DTYPES:
+            raise FormatError(f"cannot convert the {self.dtype} tensor {name!r}: only unquantized checkpoints can be")
+
     def mapped(self, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Weight":
         """Other values, computed and kept in float32."""
         return Weight("F32", self.shape, lambda: np.asarray(function(self.load().astype(np.float32)), np.float32))

@@ -89,6 +89,14 @@ def test_so_is_a_file_that_cannot_be_followed(tmp_path, file, content, saying):
         open_folder(tmp_path)
 
 
+def test_a_quantized_dense_module_is_refused(tmp_path):
+    write_checkpoint(tmp_path)
+    write_modules(tmp_path, MEAN, ("Dense", DENSE))
+    save_file({"linear.weight": np.eye(96, dtype="i1")}, tmp_path / "2_Dense/model.safetensors")
+    with pytest.raises(QcandleError, match="the I8 tensor"):
+        open_folder(tmp_path)
+
+
 def test_texts_are_lowercased_for_a_cased_tokenizer(tmp_path):
     write_checkpoint(tmp_path)
     write_modules(tmp_path, MEAN)
