@@ -33,6 +33,11 @@ def test_examples_that_use_a_model(project, talker_path):
     assert len(set(effects)) == 6
 
 
+def test_the_gradient_check(project):
+    done = run_python(project / "examples/gradient_check.py")
+    assert (done.returncode, done.stdout.count("rejected")) == (0, 2)
+
+
 def test_the_numba_example_finds_a_word_nearest_to_itself(project, talker_path, tmp_path):
     example = shutil.copy(project / "examples/numba_search.py", tmp_path)  # Numba's cache goes beside it
     assert run_python(example, talker_path, "hell", env={"PYTHONIOENCODING": "utf-8"}).stdout.startswith(

@@ -56,6 +56,13 @@ class Reading(NamedTuple):
     outputs: int  # results are wanted for so many of the last
     capacity: int  # of its context
     second_text: int | None = None  # if the tokens are a pair of texts: the position at which the second begins
+    targets: Sequence[int] = ()  # for a loss: the token that should follow each one, or -1 where none counts
+
+    def indices(self, by: str) -> NDArray[np.int64]:
+        """Of the rows that `Embed` takes."""
+        if by == "types":
+            return self.types()
+        return np.array(self.ids if by == "ids" else range(self.start, self.start + len(self.ids)), np.int64)
 
     def types(self) -> NDArray[np.int64]:
         positions = np.arange(self.start, self.start + len(self.ids))

@@ -1,9 +1,19 @@
 """Attention: each token asks a question of all that came before it. Here arrays are (tokens, heads, head size)."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from qcandle.backends.numba.compiling import Floats, Integers, njit
-from qcandle.backends.numba.layers import soft_cap, softmax
+from qcandle.backends.numba.layers import soft_cap, soft_cap_slope, softmax, softmax_back
+from qcandle.graph.operations import Attend
+from qcandle.graph.values import Parameter
+
+
+def in_heads(x: Floats, size: int) -> Floats:
+    """(tokens, heads * size) as (tokens, heads, size)"""
+    return x.reshape(len(x), x.shape[1] // size, size)
 
 
 @njit
@@ -29,6 +39,22 @@ def rotate(x: Floats, start: int, frequencies: Floats, magnitude: float, half_sp
 
 
 @njit
+def rotate_back(g: Floats, frequencies: Floats, magnitude: float, half_split: bool) -> Floats:
+    """Turn the other way."""
+    return rotate(g, 0, -frequencies, magnitude, half_split)
+
+
+@njit
+def scores_of(query: Floats, keys: Floats, scale: float) -> Floats:
+    """How well one query matches each of (positions, size) keys."""
+    scores = np.zeros(len(keys))
+    for position in range(len(keys)):
+        for i in range(len(query)):
+            scores[position] += query[i] * keys[position, i]
+    return scores * scale
+
+
+@njit
 def attend(
     queries: Floats,
     keys: Floats,
@@ -45,19 +71,14 @@ def attend(
     keys and values, which makes the cache smaller. A `cap` of 0 is none. A head's sink is one more score, which lets it
     look at nothing; minus infinity is none.
     """
-    tokens, heads, size = queries.shape
+    tokens, heads, _ = queries.shape
     group = heads // keys.shape[1]
     out = np.zeros((tokens, heads, values.shape[2]))
     for token in range(tokens):
         first = firsts[token]
         end = ends[token]
         for head in range(heads):
-            scores = np.empty(end - first)
-            for position in range(first, end):
-                match = 0.0
-                for i in range(size):
-                    match += queries[token, head, i] * keys[position, head // group, i]
-                scores[position - first] = match * scales[token]
+            scores = scores_of(queries[token, head], keys[first:end, head // group], scales[token])
             if cap:
                 scores = soft_cap(scores, cap)
             shares = softmax(np.append(scores, sinks[head]))
@@ -67,6 +88,49 @@ def attend(
     return out
 
 
+@njit
+def attend_back(
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    scales: Floats,
+    firsts: Integers,
+    ends: Integers,
+    cap: float,
+    sinks: Floats,
+    g: Floats,
+) -> tuple[Floats, Floats, Floats, Floats]:
+    """For the queries, keys, values and sinks. The shares are computed again: there are too many of them to keep."""
+    tokens, heads, size = queries.shape
+    group = heads // keys.shape[1]
+    for_queries = np.zeros(queries.shape)
+    for_keys = np.zeros(keys.shape)
+    for_values = np.zeros(values.shape)
+    for_sinks = np.zeros((tokens, heads))
+    for token in range(tokens):
+        first = firsts[token]
+        end = ends[token]
+        for head in range(heads):
+            shared = head // group
+            scores = scores_of(queries[token, head], keys[first:end, shared], scales[token])
+            shares = softmax(np.append(soft_cap(scores, cap) if cap else scores, sinks[head]))
+            for_shares = np.append(
+                scores_of(g[token, head], values[first:end, shared], 1.0), 0.0
+            )  # a sink has no value
+            for_scores = softmax_back(shares, for_shares)
+            for_sinks[token, head] = for_scores[-1]
+            for_matches = for_scores[:-1] * scales[token]
+            if cap:
+                for_matches *= soft_cap_slope(scores, cap)
+            for position in range(first, end):
+                for i in range(size):
+                    for_queries[token, head, i] += for_matches[position - first] * keys[position, shared, i]
+                    for_keys[position, shared, i] += for_matches[position - first] * queries[token, head, i]
+                for i in range(values.shape[2]):
+                    for_values[position, shared, i] += shares[position - first] * g[token, head, i]
+    return for_queries, for_keys, for_values, for_sinks
+
+
 def oldest_seen(positions: Integers, window: int | None, chunked: bool) -> Integers:
     """A window bounds both the work and the cache. It slides with the token, unless it is `chunked`."""
     if window is None:
@@ -74,6 +138,17 @@ def oldest_seen(positions: Integers, window: int | None, chunked: bool) -> Integ
     if chunked:
         return positions // window * window
     return np.maximum(positions - window + 1, 0)
+
+
+def sight_of(
+    operation: Attend, positions: Integers, weights: Mapping[Parameter, Any]
+) -> tuple[Floats, Integers, Integers, float, Floats]:
+    """The arguments of `attend` from `scales` on."""
+    scales = operation.scale * operation.sharpening.factors(positions)
+    firsts = oldest_seen(positions, operation.window, operation.chunked)
+    ends = positions + 1  # a token sees itself, and nothing that follows
+    sinks = weights[operation.sinks] if operation.sinks else np.full(operation.heads.query, -np.inf)
+    return scales, firsts, ends, operation.cap or 0.0, sinks
 
 
 def within_reach(tokens: int, reach: int | None) -> tuple[Integers, Integers]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from qcandle.backends.numba.compiling import Floats, Integers, Weights, njit
-from qcandle.backends.numba.layers import sigmoid, softmax
+from qcandle.backends.numba.layers import sigmoid, softmax, softmax_back
 from qcandle.graph.operations import Groups
 
 
@@ -64,6 +64,24 @@ def route(
 
 
 @njit
+def route_back(logits: Floats, experts: Integers, scale: float, by_sigmoid: bool, normalize: bool, g: Floats) -> Floats:
+    """The choice has no gradient, so a router learns only through the shares of the experts that it chose."""
+    out = np.empty_like(logits)
+    for token in range(len(logits)):
+        scores = sigmoid(logits[token]) if by_sigmoid else softmax(logits[token])
+        chosen = scores[experts[token]]
+        total = chosen.sum() + 1e-20 if normalize else 1.0
+        mean = (g[token] * chosen).sum() / total if normalize else 0.0
+        for_scores = np.zeros(len(scores))
+        for rank, expert in enumerate(experts[token]):
+            for_scores[expert] = (g[token, rank] - mean) / total * scale
+        for_logits = for_scores * scores * (1 - scores) if by_sigmoid else softmax_back(scores, for_scores)
+        for expert in range(len(scores)):
+            out[token, expert] = for_logits[expert]
+    return out
+
+
+@njit
 def expert_linear(x: Floats, experts: Integers, w: Weights) -> Floats:
     """`x` has a row for each token and choice, which goes through the matrix of that choice's expert.
 
@@ -74,6 +92,19 @@ def expert_linear(x: Floats, experts: Integers, w: Weights) -> Floats:
     for choice in range(len(x)):
         for row in range(rows):
             out[choice, row] = w.dot(experts[choice] * rows + row, x[choice])
+    return out
+
+
+@njit
+def expert_linear_back(g: Floats, experts: Integers, w: Weights) -> Floats:
+    rows = w.shape[1]
+    out = np.zeros((len(g), w.shape[2]))
+    weights = np.empty(w.shape[2])
+    for choice in range(len(g)):
+        for row in range(rows):
+            w.dequantize_row(experts[choice] * rows + row, weights)
+            for i in range(len(weights)):
+                out[choice, i] += g[choice, row] * weights[i]
     return out
 
 

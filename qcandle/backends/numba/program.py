@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qcandle.backends.interface import Reading, Settings
-from qcandle.backends.numba import attention, experts, layers, recurrent
+from qcandle.backends.numba import attention, backward, experts, layers, recurrent
+from qcandle.backends.numba.attention import in_heads
 from qcandle.backends.numba.cache import Cache
 from qcandle.backends.numba.compiling import Floats
 from qcandle.backends.numba.threads import shared_linear
@@ -73,7 +74,8 @@ class NumbaProgram:
         with compiler.reporting(self._settings.progress), np.errstate(all="ignore"):
             passes = (_Pass(self._weights, reading, self._settings.threads) for reading in readings)
             texts = [text.run(self._recipes[result]) for text in passes]
-        return [np.concatenate(rows) for rows in zip(*texts, strict=True)]
+        outputs = zip(self._recipes[result].outputs, zip(*texts, strict=True), strict=True)
+        return [np.concatenate(parts) if output.has_rows else np.sum(parts, axis=0) for output, parts in outputs]
 
     def prepare(self, readings: Sequence[Reading], result: str) -> None:
         """The kernels that read a prompt are those that generate."""
@@ -86,11 +88,6 @@ class _Recipe:
         stages = in_stages(outputs)
         self.outputs = outputs
         self.steps = [(value, dying) for (value,), dying in zip(stages, last_reads(stages, outputs), strict=True)]
-
-
-def _heads(x: Floats, size: int) -> Floats:
-    """(tokens, heads * size) as (tokens, heads, size)"""
-    return x.reshape(len(x), x.shape[1] // size, size)
 
 
 def _shared(x: Floats, readers: int, by_neighbours: bool) -> Floats:
@@ -106,7 +103,6 @@ class _Pass:
         self._weights = weights
         self._reading = reading
         self._threads = threads
-        self._positions = np.arange(reading.start, reading.start + len(reading.ids), dtype=np.int64)
         self._known: dict[Value, Any] = {}
 
     def run(self, recipe: _Recipe) -> list[Floats]:
@@ -138,20 +134,17 @@ class _Pass:
             case Rotate(x, rope, size):
                 frequencies = rope.frequencies(text.capacity)
                 settings = rope.config.magnitude, rope.config.half_split
-                return attention.rotate(_heads(at[x], size), text.start, frequencies, *settings).reshape(at[x].shape)
+                return attention.rotate(in_heads(at[x], size), text.start, frequencies, *settings).reshape(at[x].shape)
             case Remember(keys, values, slot):
-                k, v = _heads(at[keys], slot.size), _heads(at[values], slot.value_size)
+                k, v = in_heads(at[keys], slot.size), in_heads(at[values], slot.value_size)
                 return text.cache.remember(slot, text.start, k, v)
-            case Attend(queries, memory, heads, scale, window, cap, sharpening, sinks, chunked):
-                q = _heads(at[queries], heads.size)
+            case Attend(queries, memory, heads):
+                q = in_heads(at[queries], heads.size)
+                sight = attention.sight_of(value, text.indices("positions"), weights)
                 k, v = at[memory]
-                scales = scale * sharpening.factors(self._positions)
-                firsts = attention.oldest_seen(self._positions, window, chunked)
-                ends = self._positions + 1  # a token sees itself, and nothing that follows
-                drains = weights[sinks] if sinks else np.full(heads.query, -np.inf)
-                return attention.attend(q, k, v, scales, firsts, ends, cap or 0.0, drains).reshape(len(q), -1)
+                return attention.attend(q, k, v, *sight).reshape(len(q), -1)
             case AttendBothWays(queries, keys, values, heads, scale, reach):
-                q, k, v = (_heads(at[part], heads.size) for part in (queries, keys, values))
+                q, k, v = (in_heads(at[part], heads.size) for part in (queries, keys, values))
                 firsts, ends = attention.within_reach(len(q), reach)
                 drains = np.full(heads.query, -np.inf)
                 return attention.attend(q, k, v, np.full(len(q), scale), firsts, ends, 0.0, drains).reshape(len(q), -1)
@@ -163,7 +156,7 @@ class _Pass:
                 own = np.tile(np.arange(count), len(at[x]))
                 return experts.expert_linear(at[x].reshape(-1, size), own, weights[weight]).reshape(-1, value.width)
             case Join(x, y, count):
-                parts = [_heads(at[part], part.width // count) for part in (x, y)]
+                parts = [in_heads(at[part], part.width // count) for part in (x, y)]
                 return np.concatenate(parts, axis=2).reshape(-1, value.width)
 
             case Route(logits, used, scale, gating, normalize, bias, groups):
@@ -187,13 +180,15 @@ class _Pass:
                 y = recurrent.convolve(at[x], weights[taps], text.cache.state_of(slot))
                 return y + weights[bias] if bias else y
             case Scan(queries, keys, values, rates, rate_bias, log_decay, skip, sizes, slot):
-                q, k = (_shared(_heads(at[part], sizes.key_size), sizes.value_heads, True) for part in (queries, keys))
-                v = _heads(at[values], sizes.value_size)
+                q, k = (
+                    _shared(in_heads(at[part], sizes.key_size), sizes.value_heads, True) for part in (queries, keys)
+                )
+                v = in_heads(at[values], sizes.value_size)
                 times = recurrent.elapsed(at[rates], weights[rate_bias])
                 recalled = recurrent.scan(q, k, v, times, np.exp(weights[log_decay] * times), text.cache.state_of(slot))
                 return (recalled + v * weights[skip][:, None]).reshape(at[values].shape)
             case DeltaRule(queries, keys, values, betas, rates, rate_bias, log_decay, shape, epsilon, slot):
-                q, k, v = (_heads(at[part], shape.size) for part in (queries, keys, values))
+                q, k, v = (in_heads(at[part], shape.size) for part in (queries, keys, values))
                 q, k = (_shared(part, shape.value_heads, shape.neighbours_share) for part in (q, k))
                 strengths = layers.sigmoid(at[betas])
                 decays = np.exp(weights[log_decay] * recurrent.elapsed(at[rates], weights[rate_bias]))
@@ -201,8 +196,7 @@ class _Pass:
                 return recalled.reshape(at[values].shape)
 
             case Embed(table, by):
-                indices = {"ids": np.array(text.ids, np.int64), "positions": self._positions, "types": text.types()}
-                return layers.embed(weights[table], indices[by])
+                return layers.embed(weights[table], text.indices(by))
             case Scale(x, factor):
                 return at[x] * factor
             case SoftCap(x, cap):
@@ -211,4 +205,4 @@ class _Pass:
                 return at[x][:, start:stop].copy()
             case Wanted(x):
                 return at[x][len(text.ids) - text.outputs :]
-        raise NotImplementedError(type(value).__name__)
+        return backward.compute(value, at, weights, text)
