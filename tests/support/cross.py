@@ -50,7 +50,7 @@ def _use_model(path):
 
 
 def _use_formats():
-    for name in ("F16", "BF16", "Q4_K", "Q6_K", "IQ4_NL"):
+    for name in ("F16", "BF16", "F8_E4M3", "Q4_K", "Q6_K", "IQ4_NL"):
         weights = qcandle.quantize(np.random.default_rng(0).standard_normal((32, 256)), name)
         weights.matmul_t(weights.dequantize())
 

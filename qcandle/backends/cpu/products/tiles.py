@@ -23,7 +23,7 @@ def interleave_block(sources: list[View], block: Vec, out: View) -> None:
         done = 0
         count = interleaved.shape[0]
         while done < count:
-            most = min(count - done, 16 // interleaved.dtype.itemsize)  # up to 16 bytes of each row
+            most = min(count - done, len(sources), 16 // interleaved.dtype.itemsize)  # up to 16 bytes of each row
             side = 1 << (most.bit_length() - 1)  # a power of two
             pieces = [field.at(done, 0).run(side) for field in fields]
             for element in transpose_squares([concatenate(pieces[first::side]) for first in range(side)]):
