@@ -59,7 +59,13 @@ def projections(x: Value, weights: Weights, config: Config) -> tuple[Value, Valu
     """Queries, keys, values, and perhaps a gate for the result."""
     query_rows = config.heads.query * config.heads.size
     key_rows = config.heads.key_value * config.heads.size
-    if "attn_qkv.weight" in weights and not config.attention_gate:
+    if "attn_qkv.weight" in weights and config.attention_gate:
+        rows = weights.parameter("attn_qkv.weight", 2 * (query_rows + key_rows), x.width).shape[0]
+        by_head = np.arange(2 * query_rows).reshape(-1, 2, config.heads.size)  # each query is followed by its gate
+        keys, values = slice(2 * query_rows, rows - key_rows), slice(rows - key_rows, rows)
+        q, k, v, gate = weights.parts("attn_qkv", x, rows, by_head[:, 0].ravel(), keys, values, by_head[:, 1].ravel())
+        return q, k, v, gate
+    if "attn_qkv.weight" in weights:
         q, k, v = weights.stacked("attn_qkv", x, query_rows, key_rows, key_rows)
         return q, k, v, None
     k = weights.linear("attn_k", x, key_rows)

@@ -18,11 +18,14 @@ from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 
 # llama.cpp writes a matrix of one row as a vector.
 _MAY_HAVE_ONE_ROW = ".ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight"
+_BY_HEAD = ".attn_k_b.weight", ".attn_v_b.weight"
+_FOR_AN_FP8_CACHE = ".attn_k.k_scale", ".attn_v.v_scale"
 _ONE_EXPERT = re.compile(r"(?P<matrix>.*\.ffn_(gate|up|down))\.(?P<expert>0|[1-9]\d{0,5})\.weight")
 
 
 def runnable_tensors(stored: Mapping[str, QTensor], config: Config) -> dict[str, QTensor]:
-    tensors = {name: _runnable(tensor) for name, tensor in stored.items() if not name.startswith(VISION_PREFIXES)}
+    needed = (name for name in stored if not (name.startswith(VISION_PREFIXES) or name.endswith(_FOR_AN_FP8_CACHE)))
+    tensors = {name: _runnable(stored[name]) for name in needed}
     for name, tensor in list(tensors.items()):
         if name.endswith(_MAY_HAVE_ONE_ROW) and len(tensor.shape) == 1:
             tensors[name] = tensor[None]
@@ -30,12 +33,10 @@ def runnable_tensors(stored: Mapping[str, QTensor], config: Config) -> dict[str,
             del tensors[name]
             for index, part in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up", part)] = _half(tensor, index) if len(tensor.shape) == 3 else tensor
-        if (
-            name.endswith((".attn_k_b.weight", ".attn_v_b.weight"))
-            and len(tensor.shape) == 2
-            and config.heads.query == 1
-        ):
+        if name.endswith(_BY_HEAD) and len(tensor.shape) == 2 and config.heads.query == 1:
             tensors[name] = tensor[None]
+        if name.endswith(".exp_probs_b.bias") and len(tensor.shape) > 1:  # ERNIE's is one row
+            tensors[name] = _as_vector(tensor)
         if config.scan and name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight")):
             tensors[name] = _as_vector(tensor)
         if name.endswith(".attn_kv_b.weight"):

@@ -71,3 +71,17 @@ def test_starcoder2_has_a_window_that_its_files_do_not_state(tmp_path):
     first, second = (qcandle.load(path).context() for _ in range(2))
     assert not np.array_equal(first.feed([1] + [5] * 4095), second.feed([2] + [5] * 4095))
     np.testing.assert_array_equal(first.feed([5]), second.feed([5]))
+
+
+def test_gated_attention_in_one_matrix(logits):
+    stored = tiny.contents("qwen35moe")[1]
+    names = [f"blk.1.attn_{part}.weight" for part in "qkv"]
+    joint = dict.fromkeys(names) | {"blk.1.attn_qkv.weight": np.vstack([stored[name] for name in names])}
+    np.testing.assert_array_equal(logits("qwen35moe", joint), logits("qwen35moe", {}))
+
+
+def test_a_bias_of_one_row_and_scales_for_an_fp8_cache(logits):
+    bias = "blk.1.exp_probs_b.bias"
+    changes = {bias: tiny.contents("ernie4_5-moe")[1][bias][None]}
+    changes |= {f"blk.0.attn_{part}.{part}_scale": np.float32([3]) for part in "kv"}
+    np.testing.assert_array_equal(logits("ernie4_5-moe", changes), logits("ernie4_5-moe", {}))
