@@ -59,6 +59,10 @@ class Keys:
     def real(self, key: str, default: Any = REQUIRED) -> Any:
         return self._positive(key, float, default, 1e30)
 
+    def real_or_zero(self, key: str, default: float) -> float:
+        """For a setting that is in use unless the file says 0."""
+        return float(self.real(key, default if self.raw(key) is None else 0.0))
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(setting(self._metadata, self._prefix + key, bool, default))
 
@@ -70,9 +74,9 @@ class Keys:
             raise FormatError(f"{self._prefix}expert_gating_func is {number}; only softmax and sigmoid are supported")
         return _GATINGS[number]
 
-    def expert_groups(self, experts: int, used: int) -> Groups | None:
+    def expert_groups(self, experts: int, used: int, judged_by: int) -> Groups | None:
         number = self.count("expert_group_count", 1)
-        groups = Groups(number, self.count("expert_group_used_count", number))
+        groups = Groups(number, self.count("expert_group_used_count", number), judged_by)
         if not experts or groups.used >= number:
             return None
         size = experts // number
@@ -155,7 +159,13 @@ class Keys:
         return replace(rope, yarn=Yarn(self.original_length, *turns, whole_pairs), magnitude=magnitude)
 
     def config(
-        self, *, half_split: bool = False, layer_norm: bool = False, usual_epsilon: float = REQUIRED, **changes: Any
+        self,
+        *,
+        half_split: bool = False,
+        layer_norm: bool = False,
+        usual_epsilon: float = REQUIRED,
+        judged_by: int = 2,
+        **changes: Any,
     ) -> Config:
         """A Llama of the file's dimensions, with the changes that make a family."""
         heads = changes.get("heads") or self.heads()
@@ -177,7 +187,7 @@ class Keys:
             layer_norm=layer_norm,
             experts=experts,
             experts_used=used,
-            expert_groups=self.expert_groups(experts, used),
+            expert_groups=self.expert_groups(experts, used, judged_by),
             expert_scale=self.real("expert_weights_scale", 1.0),
             draft_layers=self.draft_layers,
         )

@@ -6,6 +6,7 @@ from support import tiny
 
 import qcandle
 from qcandle import QcandleError
+from qcandle.models.config import QueryKeyNorm
 from qcandle.models.families import read_config
 
 
@@ -85,3 +86,26 @@ def test_a_bias_of_one_row_and_scales_for_an_fp8_cache(logits):
     changes = {bias: tiny.contents("ernie4_5-moe")[1][bias][None]}
     changes |= {f"blk.0.attn_{part}.{part}_scale": np.float32([3]) for part in "kv"}
     np.testing.assert_array_equal(logits("ernie4_5-moe", changes), logits("ernie4_5-moe", {}))
+
+
+def config_without(name, *missing, **changes):
+    metadata = tiny.contents(name)[0]
+    metadata |= {f"{metadata['general.architecture']}.{key}": value for key, value in changes.items()}
+    return read_config({key: value for key, value in metadata.items() if not key.endswith(missing)})
+
+
+def test_what_published_models_do_and_their_files_leave_out():
+    assert config_without("mistral4", "temperature_scale").query_sharpening == 0.1
+    assert config_without("llama4", expert_count=128).query_key_norm is QueryKeyNorm.NOTHING
+    plain = config_without("llama4", **{"attention.sliding_window": 0})
+    assert all(layer.rope and not layer.window for layer in plain.layers)
+    assert config_without("deepseek2", "gating_func").expert_gating == "softmax"
+    assert config_without("deepseek2", "gating_func", block_count=47, vocab_size=154880).expert_gating == "sigmoid"
+    minicpm = config_without("minicpm", "logit_scale", "residual_scale", block_count=4)
+    assert (minicpm.logit_scale, minicpm.branch_scale) == pytest.approx((256 / tiny.WIDTH, 0.7))
+
+
+def test_llama4s_settings_can_be_changed():
+    keys = {"sliding_window": 20, "temperature_scale": 0.5, "temperature_length": 30}
+    config = config_without("llama4", **{f"attention.{key}": value for key, value in keys.items()})
+    assert (config.layers[0].window, config.query_sharpening, config.original_length) == (20, 0.5, 30)

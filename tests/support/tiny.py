@@ -280,7 +280,10 @@ VARIATIONS = {
     "jais2": (_UNGROUPED, _BIASED),
     "orion": ({}, "layer_norm"),
     "deepseek": (_LING | {"leading_dense_block_count": 1}, "experts shared"),
-    "mistral4": (_DEEPSEEK | _LATENT | {"rope.scaling.yarn_log_multiplier": 0.1}, "latent experts shared"),
+    "mistral4": (
+        _DEEPSEEK | _LATENT | {"rope.scaling.yarn_log_multiplier": 0.1, "attention.temperature_scale": 0.0},
+        "latent experts shared",
+    ),
     "hunyuan-moe": (_SHARED, "qk_norm experts shared"),
     "starcoder": ({"attention.head_count_kv": 1}, f"{_BIASED} fused_qkv positions tied"),
 }

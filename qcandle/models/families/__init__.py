@@ -54,7 +54,7 @@ FAMILIES: dict[str, Callable[[Keys], Config]] = {
     "gpt-oss": gpt_oss.gpt_oss,
     "deepseek": deepseek.deepseek,
     "deepseek2": deepseek.deepseek2,
-    "mistral4": deepseek.deepseek2,
+    "mistral4": deepseek.mistral4,
     "phi2": phi.phi2,
     "phi3": phi.phi3,
     "glm4": glm.glm4,

@@ -65,7 +65,8 @@ def deepseek2(keys: Keys) -> Config:
         rope = replace(rope, magnitude=keys.real("rope.scaling.attn_factor", 1.0))
 
     is_early_glm = keys.layer_count in (47, 48) and keys.vocabulary_size == 154880  # its files lack the key
-    config = keys.config(
+    gating = keys.gating("sigmoid" if is_early_glm else "softmax")
+    return keys.config(
         network=LatentAttention,
         layers=(LayerConfig(rope),) * keys.layer_count,
         heads=Heads(max(keys.each_layer("attention.head_count")) or 1, 1, rope.dimensions + latent, rope.dimensions),
@@ -73,9 +74,12 @@ def deepseek2(keys: Keys) -> Config:
         query_sharpening=keys.real("attention.temperature_scale", 0.0),
         original_length=keys.count("attention.temperature_length", keys.original_length),
         dense_layers=keys.count("leading_dense_block_count", 0),
-        expert_gating=keys.gating("sigmoid" if is_early_glm else "softmax"),
+        expert_gating=gating,
+        judged_by=1 if gating == "softmax" else 2,  # V2 judges a group of experts by its best one alone
         normalize_experts=keys.flag("expert_weights_norm", False),
     )
-    if config.expert_groups and config.expert_gating == "softmax":  # V2 judges a group by its best expert alone
-        return replace(config, expert_groups=config.expert_groups._replace(judged_by=1))
-    return config
+
+
+def mistral4(keys: Keys) -> Config:
+    """The published model sharpens its queries. Its files do not say so."""
+    return replace(deepseek2(keys), query_sharpening=keys.real_or_zero("attention.temperature_scale", 0.1))

@@ -123,5 +123,5 @@ def gemma4(keys: Keys) -> Config:
         post_norms=True,
         activation="gelu",
         embedding_scale=keys.count("embedding_length") ** 0.5,
-        logit_cap=keys.real("final_logit_softcapping", 30.0 if keys.raw("final_logit_softcapping") is None else None),
+        logit_cap=keys.real_or_zero("final_logit_softcapping", 30.0) or None,
     )

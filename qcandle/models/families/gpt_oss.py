@@ -7,7 +7,7 @@ from qcandle.models.keys import Keys
 
 
 def gpt_oss(keys: Keys) -> Config:
-    """The published models blend YaRN's frequencies between fractions of pairs. Their files do not say so."""
+    """The published models blend YaRN's frequencies between fractions of pairs. Their first files do not say so."""
     rope = keys.rope(half_split=True)
     if rope.yarn:
         rope = replace(rope, yarn=rope.yarn._replace(whole_pairs=keys.flag("rope.scaling.yarn_truncate", False)))

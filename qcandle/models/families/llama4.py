@@ -37,7 +37,7 @@ class Llama4(Decoder):
             if config.query_key_norm is QueryKeyNorm.HEADS_AFTER_ROPE:
                 q, k = (HeadNorm(part, None, config.norm_epsilon, heads.size) for part in (q, k))
         else:
-            sharpening = Sharpening(config.query_sharpening, _CHUNK, first=1)
+            sharpening = Sharpening(config.query_sharpening, config.original_length, first=1)
         memory = Remember(k, v, MemorySlot(heads.key_value, heads.size))
         mixed = Attend(q, memory, heads, config.query_scale, layer.window, sharpening=sharpening, chunked=True)
         return weights.linear("attn_output", mixed, x.width)
@@ -57,9 +57,10 @@ def llama4(keys: Keys) -> Config:
     rope = keys.rope(half_split=False)
     layers = [LayerConfig(rope)] * keys.layer_count
     if keys.raw("attention.sliding_window") != 0:  # MobileLLM has that, and is plain in every layer
+        chunk = keys.count("attention.sliding_window", _CHUNK)
         local_rope = replace(rope, base=keys.local_base(rope.base))
         layers = [
-            LayerConfig((local_rope if is_local else rope) if number % 4 else None, _CHUNK if is_local else None)
+            LayerConfig((local_rope if is_local else rope) if number % 4 else None, chunk if is_local else None)
             for number, is_local in enumerate(keys.local_layers(4), 1)
         ]
     is_maverick = keys.count("expert_count", 0) == _MAVERICKS_EXPERTS
@@ -67,7 +68,8 @@ def llama4(keys: Keys) -> Config:
         network=Llama4,
         layers=tuple(layers),
         query_key_norm=QueryKeyNorm.NOTHING if is_maverick else QueryKeyNorm.HEADS_AFTER_ROPE,
-        query_sharpening=0.1,
+        query_sharpening=keys.real_or_zero("attention.temperature_scale", 0.1),
+        original_length=keys.count("attention.temperature_length", _CHUNK),
         expert_gating="sigmoid",
         normalize_experts=False,
     )

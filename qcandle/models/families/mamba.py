@@ -66,6 +66,8 @@ def nemotron_h(keys: Keys) -> Config:
     """With experts or without. Attention is told nothing of positions: the recurrent layers know the order."""
     experts = keys.count("expert_count", 0)
     used = keys.each_layer("expert_used_count") if experts else [0] * keys.layer_count
+    if experts and not 0 < max(used) <= experts:
+        raise FormatError(f"cannot use {max(used)} of {experts} experts")
     sizes = zip(keys.each_layer("attention.head_count_kv"), keys.each_layer("feed_forward_length", 0), strict=True)
     layers = []
     for index, (heads, hidden) in enumerate(sizes):
