@@ -109,3 +109,12 @@ def test_llama4s_settings_can_be_changed():
     keys = {"sliding_window": 20, "temperature_scale": 0.5, "temperature_length": 30}
     config = config_without("llama4", **{f"attention.{key}": value for key, value in keys.items()})
     assert (config.layers[0].window, config.query_sharpening, config.original_length) == (20, 0.5, 30)
+
+
+def test_gemma4s_attention_in_one_matrix(logits):
+    stored = tiny.contents("gemma4")[1]
+    changes = {}
+    for layer in (0, 2):  # the second shares the first one's cache
+        names = [f"blk.{layer}.attn_{part}.weight" for part in "qkv"]
+        changes |= dict.fromkeys(names) | {f"blk.{layer}.attn_qkv.weight": np.vstack([stored[name] for name in names])}
+    np.testing.assert_array_equal(logits("gemma4", changes), logits("gemma4", {}))

@@ -3,8 +3,20 @@
 from dataclasses import replace
 
 from qcandle.errors import FormatError
-from qcandle.graph.operations import Apply, Attend, Columns, Embed, HeadNorm, Linear, MemorySlot, Norm, Remember, Rotate
-from qcandle.graph.rope import RopeConfig
+from qcandle.graph.operations import (
+    Apply,
+    Attend,
+    Columns,
+    Embed,
+    HeadNorm,
+    Heads,
+    Linear,
+    MemorySlot,
+    Norm,
+    Remember,
+    Rotate,
+)
+from qcandle.graph.rope import Rope, RopeConfig
 from qcandle.graph.values import Value
 from qcandle.models import feed_forward
 from qcandle.models.config import Config, LayerConfig
@@ -50,26 +62,24 @@ class Gemma4(Decoder):
         heads = self.config.of_layer(index).heads
         rope = self._ropes[layer.rope]
         assert rope
-        query_rows = heads.query * heads.size
-        key_rows = heads.key_value * heads.size
-        if "attn_qkv.weight" in weights:
-            q, k, v = weights.stacked("attn_qkv", x, query_rows, key_rows, key_rows)
-        else:
-            q = weights.linear("attn_q", x, query_rows)
-            if layer.memory_of is None:
-                k = weights.linear("attn_k", x, key_rows)
-                v = weights.linear("attn_v", x, key_rows) if "attn_v.weight" in weights else k
-
+        q = Rotate(weights.head_norm("attn_q_norm", _projected("q", x, weights, heads), heads.size), rope, heads.size)
         if layer.memory_of is None:
-            k = Rotate(weights.head_norm("attn_k_norm", k, heads.size), rope, heads.size)
-            v = HeadNorm(v, None, self.config.norm_epsilon, heads.size)
-            self._memories[index] = Remember(k, v, MemorySlot(heads.key_value, heads.size))
+            memory = self._memories[index] = self._remembered(x, weights, heads, rope)
         else:
+            memory = self._memories[layer.memory_of]
             for name in ("attn_k", "attn_v", "attn_k_norm"):
                 weights.skip(name)
-        q = Rotate(weights.head_norm("attn_q_norm", q, heads.size), rope, heads.size)
-        memory = self._memories[index if layer.memory_of is None else layer.memory_of]
         return weights.linear("attn_output", Attend(q, memory, heads, self.config.query_scale, layer.window), x.width)
+
+    def _remembered(self, x: Value, weights: Weights, heads: Heads, rope: Rope) -> Value:
+        """A layer that has no matrix for its values uses that of its keys."""
+        k = _projected("k", x, weights, heads)
+        v = _projected("v", x, weights, heads) if "attn_v.weight" in weights or "attn_qkv.weight" in weights else k
+        return Remember(
+            Rotate(weights.head_norm("attn_k_norm", k, heads.size), rope, heads.size),
+            HeadNorm(v, None, self.config.norm_epsilon, heads.size),
+            MemorySlot(heads.key_value, heads.size),
+        )
 
     def _experts(self, x: Value, weights: Weights) -> Value:
         """The router has a norm of its own, whose weight is stored as its `scale`."""
@@ -78,6 +88,13 @@ class Gemma4(Decoder):
         logits = Linear(normalized, weights.parameter("ffn_gate_inp.weight", config.experts, x.width)) * x.width**-0.5
         routes = feed_forward.routed(logits, weights, config)
         return feed_forward.mixture(weights.norm("pre_ffw_norm_2", x), routes, weights, config)
+
+
+def _projected(part: str, x: Value, weights: Weights, heads: Heads) -> Value:
+    rows = {"q": heads.query * heads.size, "k": heads.key_value * heads.size, "v": heads.key_value * heads.size}
+    if "attn_qkv.weight" in weights:
+        return weights.stacked("attn_qkv", x, *rows.values())["qkv".index(part)]
+    return weights.linear(f"attn_{part}", x, rows[part])
 
 
 def _layers(keys: Keys) -> list[LayerConfig]:
