@@ -1,19 +1,24 @@
 """From a file's keys and tensors to a `Runner`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcandle.backends.interface import Device, Settings
 from qcandle.errors import FormatError
 from qcandle.files.adapters import read_adapters
 from qcandle.graph.adapters import with_adapters
-from qcandle.graph.values import by_name, flattened, ordered
+from qcandle.graph.values import Value, by_name, flattened, ordered
 from qcandle.models.decoder import build
 from qcandle.models.families import read_config
 from qcandle.runtime.identity import Identity
 from qcandle.runtime.runner import Runner
 from qcandle.runtime.tensors import runnable_tensors
 from qcandle.tensor.qtensor import QTensor
+
+
+def _names_in(outputs: Sequence[Value]) -> set[str]:
+    return {parameter.name for value in ordered(outputs) for parameter in value.parameters()}
 
 
 def load_runner(
@@ -28,8 +33,10 @@ def load_runner(
     network = build(config, tensors)
     outputs = flattened(network.results)
     if changes := read_adapters(adapters, tensors, metadata["general.architecture"]):
+        read = _names_in(outputs)  # a file may have tensors that the model skips, and an adapter their factors
+        changes = {name: tensor for name, tensor in changes.items() if re.sub(r"\.lora_[ab]$", "", name) in read}
         outputs = with_adapters(outputs, {name: tensor.shape for name, tensor in changes.items()})
-    used = {parameter.name for value in ordered(outputs) for parameter in value.parameters()}
+    used = _names_in(outputs)
     if unused := changes.keys() - used:
         raise FormatError(f"an adapter changes {min(unused).removesuffix('.lora_a')!r}, which cannot be adapted")
     identity = Identity(metadata, tensors, changes, used, settings)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import tiny
+from support.adapters import write_adapter
 
 import qcandle
 from qcandle import QcandleError
@@ -118,3 +119,11 @@ def test_gemma4s_attention_in_one_matrix(logits):
         names = [f"blk.{layer}.attn_{part}.weight" for part in "qkv"]
         changes |= dict.fromkeys(names) | {f"blk.{layer}.attn_qkv.weight": np.vstack([stored[name] for name in names])}
     np.testing.assert_array_equal(logits("gemma4", changes), logits("gemma4", {}))
+
+
+def test_an_adapter_may_change_the_keys_of_a_layer_that_shares_a_cache(tmp_path):
+    metadata, tensors = tiny.contents("gemma4")
+    path = tiny.write(tmp_path / "m", metadata, tensors)
+    adapter = write_adapter(tmp_path / "a", {"blk.2.attn_k.weight": tensors["blk.2.attn_k.weight"]}, 4, "gemma4")[0]
+    adapted, plain = (qcandle.load(path, adapters=given).context().feed([1, 2]) for given in ({adapter: 1.0}, None))
+    np.testing.assert_array_equal(adapted, plain)
