@@ -53,6 +53,7 @@ def _overview(file: "qcandle.ModelFile") -> dict[str, Any]:
     with suppress(QcandleError):  # the cache's size is known for the architectures that qcandle runs
         config = read_config(file.metadata)
         memory |= {"cache_bytes_per_token": config.cache_bytes_per_token, "context_length": config.context_length}
+        memory["full_cache_bytes"] = config.cache_bytes(config.context_length)
     tensors = [_entry(name, tensor) for name, tensor in file.tensors.items()]
     totals = {"parameters": weights, "bits_per_weight": _bits(size, weights)}
     return {"metadata": dict(file.metadata), "tensors": tensors, **totals, "memory": memory}
@@ -72,7 +73,7 @@ def _print_overview(found: dict[str, Any]) -> None:
     memory = found["memory"]
     print(f"Memory needed: {console.size(memory['weights_bytes'])} for the weights", end="")
     if per_token := memory.get("cache_bytes_per_token"):
-        full = f"{console.size(per_token * memory['context_length'])} at {memory['context_length']} tokens"
+        full = f"{console.size(memory['full_cache_bytes'])} at {memory['context_length']} tokens"
         print(f", and {console.size(per_token)} of cache for each token ({full})", end="")
     print()
 

@@ -97,9 +97,16 @@ class Config:
             return self
         return replace(self, heads=layer.heads or self.heads, experts_used=layer.experts_used or self.experts_used)
 
+    def cache_bytes(self, tokens: int) -> int:
+        """Of the keys and values that the next token sees, in float16."""
+        total = 0
+        for layer in self.layers:
+            if self.causal and layer.mixer is Mixer.ATTENTION and layer.memory_of is None:
+                heads = layer.heads or self.heads
+                total += min(tokens, layer.window or tokens) * heads.key_value * (heads.size + heads.value_size) * 2
+        return total
+
     @property
     def cache_bytes_per_token(self) -> int:
-        """In float16, while no layer's window is full."""
-        remembering = [layer for layer in self.layers if layer.mixer is Mixer.ATTENTION and layer.memory_of is None]
-        each = (layer.heads or self.heads for layer in remembering if self.causal)
-        return sum(2 * heads.key_value * (heads.size + heads.value_size) for heads in each)
+        """While no window is full."""
+        return self.cache_bytes(1)

@@ -127,3 +127,8 @@ def test_an_adapter_may_change_the_keys_of_a_layer_that_shares_a_cache(tmp_path)
     adapter = write_adapter(tmp_path / "a", {"blk.2.attn_k.weight": tensors["blk.2.attn_k.weight"]}, 4, "gemma4")[0]
     adapted, plain = (qcandle.load(path, adapters=given).context().feed([1, 2]) for given in ({adapter: 1.0}, None))
     np.testing.assert_array_equal(adapted, plain)
+
+
+def test_a_full_cache_counts_windows_and_shared_layers_once():
+    local, whole = 2 * 8 * 2 * 2, 2 * 16 * 2 * 2  # heads, their size, a key and a value, and float16
+    assert config_without("gemma4").cache_bytes(1000) == 20 * local + 1000 * whole
