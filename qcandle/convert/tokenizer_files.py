@@ -70,18 +70,19 @@ def _read_spaces(described: Described, normalizers: list[dict[str, Any]], splits
             described.own_keys |= {"space_after_special": scheme == "always", "space_before_space": False}
 
 
-def _splitting_name(file: Settings, tokenizer: Any) -> str:
+def _splitting_name(file: Settings, tokenizer: Any, whole_words: bool) -> str:
+    """A name also says whether whole words are looked up, so one that agrees in that comes first."""
+
     def words(pre_tokenizer: Any) -> list[str]:
         return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)]
 
     for step in steps(file.values.get("pre_tokenizer")):
         Settings(step, f"{file.place}pre_tokenizer.").only("add_prefix_space", [False])
-    whole_words = file.section("model").get("ignore_merges", bool, False)
     theirs = tokenizer.pre_tokenizer and words(tokenizer.pre_tokenizer)
-    for name, splitting in SPLITTINGS.items():
-        if splitting.whole_words == whole_words and words(splitting.pre_tokenizer()) == theirs:
+    for name in sorted(SPLITTINGS, key=lambda name: SPLITTINGS[name].whole_words != whole_words):
+        if words(SPLITTINGS[name].pre_tokenizer()) == theirs:
             return name
-    raise file.refusal("pre_tokenizer", f"which with ignore_merges {whole_words} splits in a way that has no GGUF name")
+    raise file.refusal("pre_tokenizer", "which splits in a way that has no GGUF name")
 
 
 def _around(file: Settings, tokenizer: Any) -> dict[str, int]:
@@ -128,7 +129,10 @@ def _read_byte_pairs(file: Settings, tokenizer: Any) -> Described:
     elif normalizers:
         raise unsupported("normalizer", normalizers[0])
     else:
-        pre = _splitting_name(file, tokenizer)
+        whole_words = model.get("ignore_merges", bool, False)
+        pre = _splitting_name(file, tokenizer, whole_words)
+        if SPLITTINGS[pre].whole_words != whole_words:
+            described.own_keys["ignore_merges"] = whole_words
         described.keys |= {"model": "gpt2", "pre": pre, "merges": described.merges}
     return described
 

@@ -9,7 +9,7 @@ from typing import Any
 from qcandle.files.values import setting
 from qcandle.text.scheme import WordByWord
 from qcandle.text.splitting import SPLITTINGS
-from qcandle.text.vocabulary import PREFIX, Vocabulary, listed
+from qcandle.text.vocabulary import OWN_PREFIX, PREFIX, Vocabulary, listed
 from qcandle.text.windows import MARGIN
 
 # Tokens spell a visible Latin-1 byte as itself, and the other bytes as the characters from 256 on.
@@ -34,12 +34,13 @@ class BytePairs(WordByWord):
             )
         self._splitting = SPLITTINGS.get(name, SPLITTINGS["gpt-2"])
         self.adds_bos = self._splitting.adds_bos
+        self._whole_words = setting(metadata, OWN_PREFIX + "ignore_merges", bool, self._splitting.whole_words)
 
     def _model(self) -> Any:
         from tokenizers.models import BPE
 
         ids = self.vocabulary.encodable()
-        return BPE(ids, usable_merges(self._merges, ids), ignore_merges=self._splitting.whole_words)
+        return BPE(ids, usable_merges(self._merges, ids), ignore_merges=self._whole_words)
 
     def _pre_tokenizer(self) -> Any:
         return self._splitting.pre_tokenizer()

@@ -56,6 +56,16 @@ def test_no_splitting_is_taken_for_another(tmp_path, byte_level, name):
     assert SPLITTINGS[found].patterns == SPLITTINGS[name].patterns
 
 
+@pytest.mark.parametrize("name", ["minicpm5", "qwen2"])
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_any_splitting_may_take_whole_words_or_not(tmp_path, name, ignore_merges):
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "he", "hello"]  # no merge leads to the last
+    ids = {text: token for token, text in enumerate(tokens)}
+    theirs = tokenizers.Tokenizer(models.BPE(ids, [("h", "e")], ignore_merges=ignore_merges))
+    theirs.pre_tokenizer = SPLITTINGS[name].pre_tokenizer()
+    assert_same_ids(tmp_path, theirs)
+
+
 def test_nfc(tmp_path, byte_level):
     byte_level.normalizer = normalizers.Sequence([normalizers.NFC()])
     assert_same_ids(tmp_path, byte_level)
