@@ -47,7 +47,8 @@ class TokenSequence:
     def kept_lengths(self) -> set[int]:
         """Those whose windows are not to be forgotten."""
         ends = [self.cached, *(length for length in self.checkpoints if length < self.cached)]
-        return {*ends, *(max(0, length - _SLACK) for length in ends)}
+        steps_back = 0, 1, _SLACK  # 1, since the end of a chunk needs none of that chunk
+        return {max(0, length - back) for length in ends for back in steps_back}
 
     def begin(self) -> None:
         if self.is_recurrent and self.cached in self.checkpoints and self.cached not in self.states:

@@ -16,7 +16,7 @@ from qcandle.backends.cpu.program import CpuProgram
 from qcandle.backends.interface import Reading, Settings
 from qcandle.graph.operations import Attend, Heads, MemorySlot, Remember
 from qcandle.progress import silent
-from qcandle.runtime.sequence import MOST_CHECKPOINTS
+from qcandle.runtime.sequence import MOST_CHECKPOINTS, TokenSequence
 
 IDS = np.random.default_rng(0).integers(0, 200, 4000).tolist()
 
@@ -58,6 +58,18 @@ def test_a_slot_keeps_what_any_of_its_readers_sees(readers, segments):
         found = program.run([Reading(cache, start, IDS[start : start + 13], 13, 2000)], "all")
         np.testing.assert_array_equal(found, [rows[start : start + 13] for rows in whole])
     assert len(cache._segments[0]) == segments
+
+
+def test_a_short_rewind_may_cross_the_end_of_a_chunk():
+    b = Builder()
+    memory = Remember(b.rows(20), b.rows(20), MemorySlot(2, 10))
+    output = Attend(b.rows(40), memory, Heads(4, 2, 10), 0.3, 256, chunked=True)
+    sequence = TokenSequence(CpuProgram({"all": [output]}, b.tensors, Settings(2, False, silent)).new_cache())
+    for length in range(1, 700):
+        sequence.begin()
+        sequence.cache.place(sequence.cached, 1)
+        sequence.commit([0], [])
+        assert all(sequence.cache.holds(length - back) for back in (1, 64, 128) if back < length)
 
 
 def test_a_short_rewind_reads_nothing_again_and_a_long_one_only_once(model_of):
