@@ -23,7 +23,7 @@ class Request:
     ) -> None:
         self.context = context
         self.is_context_given = options.get("context") is not None
-        self._vocabulary = tokenizer._vocabulary
+        self._tokenizer = tokenizer
         prompt = context._checked(prompt, 0)
         self._alternatives = options.get("logprobs")
         if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
@@ -45,7 +45,7 @@ class Request:
             self.unread = self.context._keep_prefix(self.answer.prompt[:-1]) + self.answer.prompt[-1:]
             self._changes = sequence.changes
             if has_sequel and sequence.forgets:
-                sequence.plan(*forks(self.answer.prompt, self._vocabulary))
+                sequence.plan(*forks(self.answer.prompt, self._tokenizer))
 
     def next_feed(self, most: int, *, may_guess: bool) -> Feed:
         """Up to `most` tokens of the prompt; after it, the newest token and any guesses at those that follow."""
