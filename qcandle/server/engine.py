@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from qcandle.backends.cpu.plan import sharing_the_gil
 from qcandle.generation.batching import advance
@@ -16,7 +16,8 @@ from qcandle.generation.request import Request
 from qcandle.runtime.context import Context, shared_length
 
 _END: Any = object()
-_WORTH_TAKING = 128  # shared tokens, for which another conversation's context is given up
+_WORTH_TAKING = 128  # shared tokens, for which another conversation's context is used
+_WORTH_KEEPING = 128  # tokens of that conversation's own, for which it is copied and not taken
 _PATIENCE = 0.02  # seconds that a step waits for a schema, before it goes on without that answer
 
 
@@ -62,6 +63,13 @@ class Client:
         return self.has_left or self.error is not None
 
 
+class _Idle(NamedTuple):
+    """A finished request's."""
+
+    context: Context
+    prompt_length: int
+
+
 def _drain(job: Job, items: Iterator[Any]) -> None:
     with sharing_the_gil():
         while not job.client.is_over and (item := next(items, _END)) is not _END:
@@ -75,7 +83,7 @@ class Engine:
         self._inbox = SimpleQueue[Job | None]()  # None only wakes the thread
         self._waiting = list[Job]()
         self._running = list[Job]()
-        self._idle: deque[Context] = deque(maxlen=parallel)  # of finished requests, for their prefixes
+        self._idle: deque[_Idle] = deque(maxlen=parallel)  # kept for their prefixes
         threading.Thread(target=self._serve, name="qcandle-engine", daemon=True).start()
 
     def submit(self, job: Job, client: Client) -> None:
@@ -147,12 +155,21 @@ class Engine:
             self._idle.popleft()
 
     def _reuse_context(self, request: Request) -> None:
-        shared = {context: shared_length(context._sequence.tokens, request.answer.prompt) for context in self._idle}
-        worthy = [context for context in shared if shared[context] >= min(_WORTH_TAKING, (len(context) + 1) // 2)]
-        if worthy:  # one that must be read again still shows where a checkpoint is wanted
-            best = max(worthy, key=lambda context: (context._sequence.reachable(shared[context]), shared[context]))
+        """One that must be read again still shows where a checkpoint is wanted."""
+        shared = {idle: shared_length(idle.context._sequence.tokens, request.answer.prompt) for idle in self._idle}
+        worthy = [idle for idle in shared if shared[idle] >= min(_WORTH_TAKING, (len(idle.context) + 1) // 2)]
+        if not worthy:
+            return
+
+        def merit(idle: _Idle) -> tuple[int, int, int]:
+            return idle.context._sequence.reachable(shared[idle]), shared[idle], -idle.prompt_length
+
+        best = max(worthy, key=merit)
+        if best.prompt_length - shared[best] >= _WORTH_KEEPING and self._parallel > 1:  # with one place, it would go
+            request.context = best.context.copy()
+        else:
             self._idle.remove(best)
-            request.context = best
+            request.context = best.context
 
     def _generate(self, jobs: list[Job]) -> None:
         jobs = [job for job in jobs if not job.client.is_over]
@@ -176,7 +193,7 @@ class Engine:
         job.client.error = job.client.error or error
         if isinstance(job.work, Request):
             if len(job.work.context) and not error:
-                self._idle.append(job.work.context)
+                self._idle.append(_Idle(job.work.context, len(job.work.answer.prompt)))
             job.work.context = self.new_context()  # so that a slow reader holds no cache
         if job.constraint:
             job.constraint.close()

@@ -1,5 +1,6 @@
 """A model that cannot go back reads little more of a chat than a model that can."""
 
+import asyncio
 import io
 import os
 from pathlib import Path
@@ -14,6 +15,7 @@ from qcandle.cli import console
 from qcandle.cli.chat import Conversation
 from qcandle.runtime.context import shared_length
 from qcandle.runtime.sequence import MOST_CHECKPOINTS
+from qcandle.server.engine import Client, Engine, Job
 
 # As Qwen3.5's: the cue to answer opens a thought, and the history has none before the user's last message.
 THINKING = (
@@ -26,6 +28,16 @@ THINKING = (
 FOLDED = (
     "{% for m in messages[1:] %}<|im_start|>{{ m.role }}\n{% if loop.first %}{{ messages[0].content }}\n\n{% endif %}"
     "{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}<|im_start|>model\n"
+)
+# As Nemotron Nano 2's and Mistral's: only an answer has an end token.
+UNENDED = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}"
+    "{% if m.role == 'assistant' %}<|im_end|>{% endif %}{% endfor %}<|im_start|>assistant\n<think>"
+)
+# As gpt-oss's: a message of the template's own comes before the system prompt.
+CHANNELS = (
+    "<|im_start|>system\nYou are a language model.<|end|>"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|im_start|>assistant"
 )
 SYSTEM = {"role": "system", "content": "Be brief, and be right. " * 30}
 LITTLE = 32  # tokens
@@ -76,8 +88,9 @@ def read_again(model, context, prompt, **options):
         pytest.param("lfm2-window", THINKING, True, marks=pytest.mark.slow),
         pytest.param("gemma3", THINKING, True, marks=pytest.mark.slow),
         ("gemma3-keys", FOLDED, True),
+        ("qwen35", UNENDED, True),
     ],
-    ids=lambda value: {THINKING: "thinking", FOLDED: "folded", None: "published"}.get(value, value),
+    ids=lambda value: {THINKING: "thinking", FOLDED: "folded", UNENDED: "unended", None: "published"}.get(value, value),
 )
 def test_turns_regenerated_answers_and_new_questions(variant, template, thinks, talker_of):
     model = qcandle.load(talker_of(variant), metadata={"tokenizer.chat_template": template or published_template()})
@@ -87,6 +100,16 @@ def test_turns_regenerated_answers_and_new_questions(variant, template, thinks, 
         variables = {"enable_thinking": thinks}
         assert read_again(model, context, messages, max_tokens=thought, template_variables=variables) <= LITTLE
         assert len(context._sequence.states) <= MOST_CHECKPOINTS
+
+
+def test_a_system_prompt_that_follows_the_templates_own(talker_of):
+    keys = talker.byte_pair_keys() | {"tokenizer.chat_template": CHANNELS}
+    for token, text in {1: "<|end|>", 2: "<|call|>", talker.END: "<|return|>"}.items():
+        keys["tokenizer.ggml.tokens"][token] = text
+        keys["tokenizer.ggml.token_type"][token] = 3
+    model = qcandle.load(talker_of("gemma3-keys"), metadata=keys)
+    context = model.context()
+    assert max(read_again(model, context, messages, max_tokens=3) for messages in chats()) <= LITTLE
 
 
 @pytest.mark.parametrize("template", [THINKING, None], ids=["thinking", "published"])
@@ -138,6 +161,30 @@ def test_the_chat_command(talker_of, monkeypatch):
         reads.append(sum(counts))
     assert reads[0] > 700
     assert max(reads[1:]) < 80
+
+
+@pytest.mark.parametrize("variant", ["qwen35", "gemma3-keys"])
+def test_the_server_keeps_conversations_that_share_a_system_prompt(variant, talker_of):
+    model = qcandle.load(talker_of(variant), metadata={"tokenizer.chat_template": THINKING})
+    engine = Engine(model.context, parallel=3)
+    options = {"max_tokens": 3, "logprobs": 0, **ENDLESS}
+
+    async def tokens_read(messages):
+        job = Job(model._request(messages, options))
+        engine.submit(job, Client())
+        async for _ in job:
+            pass
+        assert job.work.answer.completion() == model.generate(messages, **options)
+        return len(job.work.answer.prompt) - job.reused_tokens
+
+    conversations = {name: [SYSTEM] for name in ("Alice", "Bill", "Dinah")}
+    reads = []
+    for _ in range(4):
+        for name, messages in conversations.items():
+            messages.append(user(f"{name} asks: " + "why? " * 30))
+            reads.append(asyncio.run(tokens_read(messages)))
+            messages.append({"role": "assistant", "content": "Because."})
+    assert max(reads[1:]) < 225, reads  # a question and an answer have 200
 
 
 @pytest.mark.slow
