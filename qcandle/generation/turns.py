@@ -41,7 +41,7 @@ def forks(prompt: list[int], tokenizer: Tokenizer) -> Forks:
     question = [cue - _QUESTION] if cue - last_message > 2 * _QUESTION else []
 
     thoughts = _kept_thoughts(prompt, cue, [at + 1 for at in controls], vocabulary)
-    return Forks([*system, cue], [*thoughts[:1], *question, last_message, *other_system])
+    return Forks([*system, cue], [*thoughts[:1], last_message, *question, *other_system])
 
 
 def _ends_every_turn(tokenizer: Tokenizer) -> bool:

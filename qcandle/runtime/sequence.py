@@ -27,7 +27,7 @@ class TokenSequence:
         self.changes = 0
         self.checkpoints: list[int] = []  # the most useful first. Those from `cached` on are still to be made.
         self.states: dict[int, NDArray[Any]] = {}  # by checkpoint. They never change, so copies share them.
-        self._fork = 0  # the checkpoint for the place where the text last took another turn
+        self._fork = 0  # the checkpoint for the place where going back was last costly
         self._guesses: list[int] = []  # that the cache has read after the tokens
         self._is_in_step = False
 
@@ -99,9 +99,11 @@ class TokenSequence:
         self.rollback()
         if is_shorter:
             self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint <= length]
-            self._fork = length if length - self.cached >= 2 * NEAR else self.cached
-            if self._fork > self.cached:
-                self.plan([self._fork])
+            if length - self.cached >= 2 * NEAR:
+                self._fork = length
+                self.plan([length])
+            elif self._fork > length:
+                self._fork = self.cached
 
     def drop_uncached(self) -> None:
         """For a caller that will give those tokens again, with more."""

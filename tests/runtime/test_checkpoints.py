@@ -195,3 +195,15 @@ def test_the_server(talker_of, tmp_path):
     reads = [a["usage"]["prompt_tokens"] - a["usage"]["prompt_tokens_details"]["cached_tokens"] for a in answers]
     assert reads[0] > 700
     assert max(reads[1:]) < 125  # a question and an answer have 100
+
+
+def test_a_system_prompt_with_no_end_is_read_twice_and_no_more(talker_of):
+    model = qcandle.load(talker_of("gemma3-keys"), metadata={"tokenizer.chat_template": FOLDED})
+    context, reads = model.context(), []
+    for name in ("Alice", "Bill", "Dinah", "Edith"):
+        messages = [SYSTEM]
+        for _ in range(3):
+            messages.append(user(f"{name} asks: " + "why? " * 80))
+            reads.append(read_again(model, context, messages, max_tokens=3))
+            messages.append({"role": "assistant", "content": "Because it is so, and not otherwise."})
+    assert [index for index, count in enumerate(reads) if count > LITTLE] == [3]
