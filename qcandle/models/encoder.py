@@ -3,8 +3,6 @@
 A head is applied to every token, and the caller then pools. For a mean that is the same, since those heads are linear.
 """
 
-import warnings
-
 import numpy as np
 
 from qcandle.errors import FormatError
@@ -15,7 +13,7 @@ from qcandle.models.weights import Weights
 
 _NO_POOLER = (
     "this reranker has no pooler (cls.weight), which llama.cpp's converter drops from BERT, "
-    "so its scores probably mean nothing; load its safetensors instead"
+    "so its scores would mean nothing; load its safetensors instead"
 )
 
 
@@ -39,11 +37,11 @@ class Bert(Decoder):
     def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
         if "cls.output.weight" not in weights:
             return {"embeddings": [x]}
-        hidden = x
-        if "cls.weight" in weights:
-            hidden = SoftCap(_projected("cls", x, weights), 1.0)  # the plain tanh
-        else:
-            warnings.warn(_NO_POOLER, stacklevel=1)
+        if "cls.weight" not in weights:
+            raise FormatError(_NO_POOLER)
+        if "token_types.weight" not in weights:  # the one sign of DistilBERT, whose head has a ReLU
+            raise FormatError("DistilBERT's classification heads are not supported, but its embedding models are")
+        hidden = SoftCap(_projected("cls", x, weights), 1.0)  # the plain tanh
         return {"embeddings": [x], "scores": [_projected("cls.output", hidden, weights)]}
 
 

@@ -70,12 +70,12 @@ def test_scores(loaded, path_of, variant, device, matrices):
     np.testing.assert_allclose(found, expected, atol=tolerance(variant, device, matrices) / 3)
 
 
-def test_a_head_with_no_pooler_reads_the_first_state(loaded, path_of):
-    with pytest.warns(UserWarning, match="no pooler"):
-        model = qcandle.load(path_of("cross-encoder"), tensors={"cls.weight": None, "cls.bias": None})
-    truth = reference("cross-encoder", path_of("cross-encoder"))
-    expected = truth.linear("cls.output", truth.states(*pair(model, "cross-encoder", "a cat"))[0])
-    np.testing.assert_allclose(model.rerank(QUERY, ["a cat"]), expected, atol=1e-5)
+@pytest.mark.parametrize(
+    ("missing", "saying"), [(["cls.weight", "cls.bias"], "no pooler"), (["token_types.weight"], "DistilBERT")]
+)
+def test_a_head_that_llama_cpps_converter_spoils_is_refused(path_of, missing, saying):
+    with pytest.raises(qcandle.QcandleError, match=saying):
+        qcandle.load(path_of("cross-encoder"), tensors=dict.fromkeys(missing))
 
 
 def test_a_dense_layer_sets_the_width(path_of):
