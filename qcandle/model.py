@@ -12,7 +12,7 @@ from qcandle.backends.interface import Settings
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
 from qcandle.devices import cache_type_named, device_named
-from qcandle.embedding.passages import RERANK_TEMPLATE, Fitting, Passage, filled_templates, joined_pairs
+from qcandle.embedding.passages import RERANK_TEMPLATE, Fitting, Passage, each_passage, filled_templates, joined_pairs
 from qcandle.embedding.pooling import Embedding, Ranking
 from qcandle.errors import InputError
 from qcandle.files import model_file
@@ -187,8 +187,11 @@ class Model:
             text = fitting.worth_encoding(self.tokenizer, text)
         ids = checked_ids(self._encode(text, {}), self._open_runner().vocabulary_size)
         if not ids:
-            raise InputError("a text is empty: there must be at least one token to read")
+            raise InputError("the text is empty: there must be at least one token to read")
         return Passage(fitting.fitted(ids, self.tokenizer._closing if fitting.truncate else []))
+
+    def _passages(self, texts: Iterable[Prompt], fitting: Fitting) -> list[Passage]:
+        return each_passage(lambda text: self._passage(text, fitting), _listed(texts, "texts is a list"), "text")
 
     def embed(
         self,
@@ -205,8 +208,7 @@ class Model:
         if isinstance(texts, str):
             return self.embed([texts], pooling=pooling, normalize=normalize, truncate=truncate)[0]
         embedding = Embedding(self._open_runner(), self._metadata, pooling)
-        fitting = Fitting(self.context_length, truncate)
-        passages = [self._passage(text, fitting) for text in _listed(texts, "texts is a list")]
+        passages = self._passages(texts, Fitting(self.context_length, truncate))
         vectors = np.empty((len(passages), embedding.width), np.float32)
         for index, vector in embedding.vectors(passages, normalize=normalize):
             vectors[index] = vector

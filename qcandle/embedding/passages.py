@@ -1,12 +1,12 @@
 """From a text, or a query and a document, to tokens that fit the model."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qcandle.errors import FormatError, InputError
-from qcandle.text.length import check_length
+from qcandle.text.length import far_too_many
 from qcandle.text.messages import Disguise
 from qcandle.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ class Fitting:
             raise self.refusal(len(ids))
         return ids[: self.limit - len(closing)] + closing
 
-    def refusal(self, length: int, what: str = "a text") -> InputError:
+    def refusal(self, length: int | str, what: str = "the text") -> InputError:
         advice = "" if self.truncate else "; ask to truncate it, or split it"
         return InputError(f"{what} has {length} tokens, but the context holds {self.limit}{advice}")
 
@@ -45,7 +45,8 @@ class Fitting:
         if not isinstance(text, str):
             raise InputError(f"a query or a document is a str, not a {type(text).__name__}")
         if not self.truncate:
-            check_length(tokenizer, self.limit, text)
+            if count := far_too_many(tokenizer, self.limit, text):
+                raise self.refusal(f"more than {count}")
             return text
         length = _FIRST_TRY
         while length < len(text) and len(tokenizer.encode(text[:length])) < self.limit + _UNSETTLED:
@@ -53,7 +54,20 @@ class Fitting:
         return text[:length]
 
 
-def joined_pairs(tokenizer: Tokenizer, query: str, documents: Iterable[str], fitting: Fitting) -> list[Passage]:
+def each_passage(make: Callable[[Any], Passage], texts: Sequence[Any], noun: str) -> list[Passage]:
+    """An error says which of several texts caused it."""
+    passages = []
+    for number, text in enumerate(texts, 1):
+        try:
+            passages.append(make(text))
+        except InputError as error:
+            if len(texts) == 1:
+                raise
+            raise InputError(f"{noun} {number} of {len(texts)}: {error}") from None
+    return passages
+
+
+def joined_pairs(tokenizer: Tokenizer, query: str, documents: Sequence[str], fitting: Fitting) -> list[Passage]:
     """For a cross-encoder. The longer text of a pair is cut first."""
 
     def encode(text: str) -> list[int]:
@@ -62,18 +76,20 @@ def joined_pairs(tokenizer: Tokenizer, query: str, documents: Iterable[str], fit
     frame = len(tokenizer._pair([], [])[0])
     room = fitting.limit - frame
     first = encode(query)
-    passages = []
-    for second in map(encode, documents):
+
+    def joined(document: str) -> Passage:
+        second = encode(document)
         if len(first) + len(second) > room and (not fitting.truncate or room < 2):
-            raise fitting.refusal(frame + len(first) + len(second), "the query with a document")
+            raise fitting.refusal(frame + len(first) + len(second), "the query with the document")
         half = (room + 1) // 2 if len(first) > len(second) else room // 2
         kept = first[: max(half, room - len(second))]
-        passages.append(Passage(*tokenizer._pair(kept, second[: room - len(kept)])))
-    return passages
+        return Passage(*tokenizer._pair(kept, second[: room - len(kept)]))
+
+    return each_passage(joined, documents, "document")
 
 
 def filled_templates(
-    tokenizer: Tokenizer, template: str, query: str, documents: Iterable[str], fitting: Fitting
+    tokenizer: Tokenizer, template: str, query: str, documents: Sequence[str], fitting: Fitting
 ) -> list[Passage]:
     """For a decoder that is asked whether a document answers a query. Only the document is ever cut."""
     parts = re.fullmatch(r"(.*\{query\}.*)\{document\}(.*)", template, re.DOTALL)
@@ -91,4 +107,8 @@ def filled_templates(
     closing = encode(parts[2])
     if (length := len(encode(opening + parts[2]))) >= fitting.limit:
         raise InputError(f"the query has {length} tokens with its template, but the context holds {fitting.limit}")
-    return [Passage(fitting.fitted(encode(opening + hidden(text) + parts[2]), closing)) for text in documents]
+
+    def filled(document: str) -> Passage:
+        return Passage(fitting.fitted(encode(opening + hidden(document) + parts[2]), closing))
+
+    return each_passage(filled, documents, "document")

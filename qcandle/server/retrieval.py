@@ -49,8 +49,7 @@ class Retrieval:
         embedding = Embedding(self._model._open_runner(), self._model.metadata)
         if (body.dimensions or 0) > embedding.width:
             raise InputError(f"dimensions is {body.dimensions}, but this model's embeddings have {embedding.width}")
-        fitting = self._fitting(body.truncate)
-        passages = await asyncio.to_thread(lambda: [self._model._passage(text, fitting) for text in texts])
+        passages = await asyncio.to_thread(self._model._passages, texts, self._fitting(body.truncate))
         job = Job(embedding.vectors(passages, normalize=False))
         start([job])
         data = [b""] * len(passages)

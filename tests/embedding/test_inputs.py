@@ -71,11 +71,20 @@ def test_an_overlong_text_is_refused_or_keeps_its_closing_token(loaded, variant)
     ids = model.tokenizer.encode(LONG)
     with pytest.raises(QcandleError, match=f"{len(ids)} tokens, but the context holds {CONTEXT_LENGTH}; .*truncate"):
         model.embed(["a", LONG])
-    with pytest.raises(QcandleError, match="but the context holds"):
+    with pytest.raises(QcandleError, match=r"^the text has more than \d+ tokens, but the context holds .*truncate"):
         model.embed(LONG * 30_000)
     assert ids[-1] in (encoders.SEP, talker.END)
     expected = model.embed([ids[: CONTEXT_LENGTH - 1] + ids[-1:]] * 3 + ["a"])
     np.testing.assert_array_equal(model.embed([LONG, ids, LONG * 30_000, "a"], truncate=True), expected)
+
+
+def test_a_refusal_says_which_text(loaded):
+    for bad in (LONG, LONG * 30_000, "\ud800", None):
+        with pytest.raises(QcandleError, match=r"^text 2 of 3: "):
+            loaded("bert").embed(["a", bad, "b"])
+        for variant in ("cross-encoder", "qwen3 reranker"):
+            with pytest.raises(QcandleError, match=r"^document 2 of 3: "):
+                loaded(variant).rerank("why", ["a", bad, "b"])
 
 
 def test_truncation_counts_tokens_and_not_spaces(loaded):
