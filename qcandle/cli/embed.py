@@ -1,5 +1,6 @@
 """`qcandle embed`"""
 
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +41,10 @@ def embed(
             return
         vectors = loaded.embed(texts, pooling=pooling, normalize=normalize, truncate=truncate)
     if json:
-        console.write_json({"embeddings": vectors.tolist()})
+        print('{"embeddings": [', end="")  # a vector at a time: as Python's numbers, all would take many times the room
+        for index, vector in enumerate(vectors):
+            print(", " if index else "", dumps(vector.tolist()), sep="", end="")
+        print("]}")
     else:
         for vector in vectors:
             console.write_json(vector.tolist())

@@ -18,6 +18,11 @@ def test_embed_prints_a_line_for_each_line(loaded, path_of):
     np.testing.assert_array_equal(list(map(json.loads, printed.splitlines())), expected)
 
 
+def test_embed_prints_one_object(loaded, path_of):
+    printed = run("embed", path_of("bert"), *TEXTS, "--json").stdout
+    assert json.loads(printed) == {"embeddings": loaded("bert").embed(TEXTS).tolist()}
+
+
 @pytest.mark.slow
 def test_embed_writes_a_numpy_file(loaded, path_of, tmp_path):
     assert (
