@@ -36,6 +36,8 @@ def perplexity(
                     truth, device=loading.device, threads=loading.threads, progress=progress, mmap=loading.mmap
                 )
             )
+        for loaded in models:
+            loaded._check_generates()
         ids = models[0].tokenizer.encode(words)
         if any(other.tokenizer.encode(words) != ids for other in models[1:]):
             raise InputError("the two models tokenize the text differently, so they cannot be compared")

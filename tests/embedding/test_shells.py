@@ -44,6 +44,10 @@ def test_other_commands_refuse_an_encoder(path_of, command):
     fails(command[0], path_of("bert"), *command[1:], saying="this model is an encoder")
 
 
+def test_perplexity_blames_the_encoder_and_not_the_window(path_of):
+    fails("perplexity", path_of("bert"), "-", input="a cat", saying="this model is an encoder")
+
+
 @pytest.fixture(scope="module")
 def embedder(path_of):
     with serving(path_of("bert")) as running:
