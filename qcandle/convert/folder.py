@@ -80,6 +80,7 @@ def _converted(folder: Path) -> ModelFile:
         metadata |= casing(folder, is_word_piece=metadata[PREFIX + "model"] == "bert")
     if is_reranker:
         weights = rerankers.with_answers(weights, metadata[PREFIX + "tokens"], modules)
+        metadata[f"{translation.architecture}.classifier.predicts_tokens"] = predicts_tokens
     return ModelFile(metadata, {name: _tensor(name, weight) for name, weight in weights.items()})
 
 

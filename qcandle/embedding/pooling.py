@@ -46,14 +46,15 @@ class Embedding:
     """One way to embed with a model. `pooling` of None is the file's."""
 
     def __init__(self, runner: Runner, metadata: Mapping[str, Any], pooling: str | None = None) -> None:
-        if not pooling and "scores" in runner.network.results:
+        results = runner.network.results
+        if not pooling and "scores" in results and "logits" not in results:
             raise InputError("this model is a reranker: it scores documents for a query, and was not made to embed")
         stated = _key(metadata, "pooling_type")
         self._pooling = pooling or (_POOLINGS.get(stated, "mean") if isinstance(stated, int) else "mean")
         if self._pooling not in _POOLINGS.values():
             raise InputError(f"pooling is one of {', '.join(_POOLINGS.values())}, not {pooling!r}")
         self._runner = runner
-        self.width = runner.network.results["embeddings"][0].width
+        self.width = results["embeddings"][0].width
 
     def vectors(self, passages: Sequence[Passage], *, normalize: bool) -> Iterator[tuple[int, NDArray[np.float32]]]:
         """Each with its passage's number, in the order in which they are ready."""

@@ -1,4 +1,4 @@
-"""The networks that give embeddings or scores, and no logits.
+"""The networks that give embeddings or scores.
 
 A head is applied to every token, and the caller then pools. For a mean that is the same, since those heads are linear.
 """
@@ -70,12 +70,22 @@ class ModernBert(Embedder):
         return x + self._feed_forward(weights.norm("ffn_norm", x), weights, index)
 
 
-class Reranker(Embedder):
-    """A decoder whose head is cut down to the logits of "yes" and "no"."""
+class Reranker(Decoder):
+    """A decoder with a second head, cut down to the logits of "yes" and "no"."""
 
     def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
-        results = super()._results(layer_inputs, x, weights)
-        return results | {"scores": [_projected("cls.output", results["embeddings"][0], weights)]}
+        return _with_scores(super()._results(layer_inputs, x, weights), weights)
+
+
+class BareReranker(Embedder):
+    """With only that head."""
+
+    def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
+        return _with_scores(super()._results(layer_inputs, x, weights), weights)
+
+
+def _with_scores(results: dict[str, list[Value]], weights: Weights) -> dict[str, list[Value]]:
+    return results | {"scores": [_projected("cls.output", results["embeddings"][0], weights)]}
 
 
 def _projected(name: str, x: Value, weights: Weights) -> Value:

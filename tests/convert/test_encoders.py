@@ -134,3 +134,8 @@ def test_scores_of_qwen3s_rerankers(tmp_path, form):
     prompts = [ours.metadata["tokenizer.chat_template.rerank"].format(query=QUERY, document=text) for text in TEXTS]
     logits = np.array([run(model, tokenizer.encode(prompt).ids)[-1] for prompt in prompts])
     np.testing.assert_allclose(ours.rerank(QUERY, TEXTS), 1 / (1 + np.exp(logits[:, no] - logits[:, yes])), atol=2e-3)
+    if form == "classifier":
+        with pytest.raises(qcandle.QcandleError, match="cannot generate"):
+            ours.context()
+    else:
+        np.testing.assert_allclose(ours.context().feed(tokenizer.encode(prompts[0]).ids), logits[0], atol=0.02)

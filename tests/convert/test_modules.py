@@ -1,6 +1,7 @@
 """What makes a checkpoint an embedding model or a reranker is kept, or refused by name."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -149,6 +150,23 @@ def test_a_qwen3_reranker_is_known_by_its_name(tmp_path, path, title, is_reranke
     assert ("cls.output.weight" in file.tensors, "qwen3.pooling_type" in file.metadata) == (is_reranker, is_reranker)
     if is_reranker:
         np.testing.assert_array_equal(file.tensors["cls.output.weight"], tensors["token_embd.weight"][[261, 260]])
+
+
+def test_a_reranker_does_all_that_the_decoder_did(tmp_path):
+    write_checkpoint(tmp_path / "plain", "qwen3")
+    shutil.copytree(tmp_path / "plain", tmp_path / "Qwen3-Reranker")
+    write_modules(tmp_path / "Qwen3-Reranker", LOGIT_SCORE)
+    plain, reranker = (qcandle.load(converted(tmp_path / name)) for name in ("plain", "Qwen3-Reranker"))
+    uses = [
+        lambda model: model.context().feed([5, 6, 7]),
+        lambda model: model.context().hidden_states([5, 6, 7]),
+        lambda model: model.score("a", ["b c"])[0].logprob,
+        lambda model: model.generate("a", max_tokens=3, temperature=0).tokens,
+        lambda model: model.embed(["a cat"]),
+    ]
+    for use in uses:
+        np.testing.assert_array_equal(use(reranker), use(plain))
+    assert 0 < reranker.rerank("a", ["b"])[0] < 1
 
 
 @pytest.mark.parametrize("no", [2, None])
