@@ -81,7 +81,7 @@ class Model:
 
     def _check_generates(self) -> None:
         if not self._generates:
-            kind = "a reranker" if self._config.causal else "an encoder"
+            kind = "a decoder without its head" if self._config.causal else "an encoder"
             use = "rerank" if "scores" in self._open_runner().network.results else "embed"
             raise InputError(f"this model is {kind}: it can {use} texts, but cannot generate or predict tokens")
 

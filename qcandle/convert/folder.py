@@ -80,7 +80,9 @@ def _converted(folder: Path) -> ModelFile:
         metadata |= casing(folder, is_word_piece=metadata[PREFIX + "model"] == "bert")
     if is_reranker:
         weights = rerankers.with_answers(weights, metadata[PREFIX + "tokens"], modules)
-        metadata[f"{translation.architecture}.classifier.predicts_tokens"] = predicts_tokens
+        metadata["qwen3.predicts_tokens"] = predicts_tokens
+    elif translation.architecture == "qwen3" and not is_tied and "output.weight" not in weights:
+        metadata["qwen3.predicts_tokens"] = False  # an embedding model without its head, which would pass for tied
     return ModelFile(metadata, {name: _tensor(name, weight) for name, weight in weights.items()})
 
 

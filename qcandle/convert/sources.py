@@ -14,7 +14,7 @@ from qcandle.progress import Progress
 from qcandle.storage import cache_folder
 
 Source = str | os.PathLike[str]
-_CONVERSION_VERSION = 5  # raise it when the same folder must give another file
+_CONVERSION_VERSION = 6  # raise it when the same folder must give another file
 _USUAL = "usual"  # in place of a recipe's name
 
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from qcandle.graph.operations import DeltaShape
 from qcandle.models.config import Config, LayerConfig, Mixer, QueryKeyNorm
-from qcandle.models.encoder import BareReranker, Reranker
+from qcandle.models.decoder import Decoder
+from qcandle.models.encoder import BareReranker, Embedder, Reranker
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
 
 _RANK_POOLING = 4
@@ -25,10 +26,10 @@ def qwen2moe(keys: Keys) -> Config:
 
 def qwen3(keys: Keys) -> Config:
     """With experts or without. A reranker's file says so by its kind of pooling."""
-    network = None
+    network: type[Decoder] | None = None if keys.flag("predicts_tokens", True) else Embedder
     if keys.raw("pooling_type") == _RANK_POOLING:
         # llama.cpp's converter drops an untied head, and the file then looks like a tied model's.
-        network = Reranker if keys.flag("classifier.predicts_tokens", False) else BareReranker
+        network = Reranker if keys.flag("predicts_tokens", False) else BareReranker
     return keys.config(half_split=True, query_key_norm=QueryKeyNorm.HEADS, network=network)
 
 
