@@ -81,8 +81,8 @@ def _converted(folder: Path) -> ModelFile:
     if is_reranker:
         weights = rerankers.with_answers(weights, metadata[PREFIX + "tokens"], modules)
         metadata["qwen3.predicts_tokens"] = predicts_tokens
-    elif translation.architecture == "qwen3" and not is_tied and "output.weight" not in weights:
-        metadata["qwen3.predicts_tokens"] = False  # an embedding model without its head, which would pass for tied
+    elif translation.is_causal and not is_tied and "output.weight" not in weights:
+        metadata[f"{translation.architecture}.predicts_tokens"] = False  # or it would pass for tied
     return ModelFile(metadata, {name: _tensor(name, weight) for name, weight in weights.items()})
 
 

@@ -57,6 +57,7 @@ class Config:
 
     network: type[Decoder] | None = None  # for a family with a block of its own
     causal: bool = True  # or else it is an encoder, and a window is how far a token sees on each side
+    predicts_tokens: bool = True  # or else it only embeds, and its table of tokens is not its head
     layer_norm: bool = False  # in place of RMS norm
     pre_norms: bool = True  # on each branch's input
     post_norms: bool = False  # on each branch's result, before it is added

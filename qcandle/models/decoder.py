@@ -85,6 +85,8 @@ class Decoder:
 
     def _results(self, layer_inputs: list[Value], x: Value, weights: Weights) -> dict[str, list[Value]]:
         x = weights.norm(self.config.output_norm_name, x)
+        if not self.config.predicts_tokens:
+            return {"embeddings": [x]}
         return {"logits": [self._logits(x, weights)], "embeddings": [x], "hidden states": [*layer_inputs, x]}
 
     def _logits(self, x: Value, weights: Weights) -> Value:

@@ -184,6 +184,7 @@ class Keys:
                 "attention.layer_norm_epsilon" if layer_norm else "attention.layer_norm_rms_epsilon", usual_epsilon
             ),
             query_scale=heads.size**-0.5,
+            predicts_tokens=self.flag("predicts_tokens", True),
             layer_norm=layer_norm,
             experts=experts,
             experts_used=used,

@@ -169,8 +169,9 @@ def test_a_reranker_does_all_that_the_decoder_did(tmp_path):
     assert 0 < reranker.rerank("a", ["b"])[0] < 1
 
 
-def test_an_untied_embedder_without_its_head_does_not_generate(tmp_path):
-    write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=False)  # its tensors have no head
+@pytest.mark.parametrize("family", ["qwen3", "qwen2"])
+def test_an_untied_embedder_without_its_head_does_not_generate(tmp_path, family):
+    write_checkpoint(tmp_path, family, tie_word_embeddings=False)  # its tensors have no head
     write_modules(tmp_path, MEAN)
     model = qcandle.load(converted(tmp_path))
     assert np.linalg.norm(model.embed("a")) == pytest.approx(1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from qcandle.graph.operations import DeltaShape
 from qcandle.models.config import Config, LayerConfig, Mixer, QueryKeyNorm
 from qcandle.models.decoder import Decoder
-from qcandle.models.encoder import BareReranker, Embedder, Reranker
+from qcandle.models.encoder import BareReranker, Reranker
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE, Keys
 
 _RANK_POOLING = 4
@@ -26,7 +26,7 @@ def qwen2moe(keys: Keys) -> Config:
 
 def qwen3(keys: Keys) -> Config:
     """With experts or without. A reranker's file says so by its kind of pooling."""
-    network: type[Decoder] | None = None if keys.flag("predicts_tokens", True) else Embedder
+    network: type[Decoder] | None = None
     if keys.raw("pooling_type") == _RANK_POOLING:
         # llama.cpp's converter drops an untied head, and the file then looks like a tied model's.
         network = Reranker if keys.flag("predicts_tokens", False) else BareReranker
