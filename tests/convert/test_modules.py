@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from support.checkpoints import converted, word_piece, write_checkpoint, write_json, write_modules
 
 import qcandle
@@ -171,7 +171,9 @@ def test_a_reranker_does_all_that_the_decoder_did(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen2"])
 def test_an_untied_embedder_without_its_head_does_not_generate(tmp_path, family):
-    write_checkpoint(tmp_path, family, tie_word_embeddings=False)  # its tensors have no head
+    write_checkpoint(tmp_path, family, tie_word_embeddings=False)
+    weights = tmp_path / "model.safetensors"
+    save_file({name: array.copy() for name, array in load_file(weights).items() if "lm_head" not in name}, weights)
     write_modules(tmp_path, MEAN)
     model = qcandle.load(converted(tmp_path))
     assert np.linalg.norm(model.embed("a")) == pytest.approx(1)
