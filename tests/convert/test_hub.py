@@ -73,7 +73,14 @@ def hub(tmp_path, talker_path):
     server.server_close()
 
 
-@pytest.mark.parametrize("name", ["me/quants:q4_k_m", "me/quants:Q8_0", "me/quants@v2:a.Q5_0.gguf", "me/published"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "me/quants:q4_k_m",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("me/quants:Q8_0", "me/quants@v2:a.Q5_0.gguf")),
+        "me/published",
+    ],
+)
 def test_a_name_is_fetched_once(hub, name):
     command = ("run", name, "-p", "hi", "-n", 5, "--seed", 1)
     first = run(*command, env=hub.env)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numba.core.errors import TypingError
 from support import references
+from support.marks import common_first
 from support.processes import run_python
 
 import qcandle
@@ -56,7 +57,7 @@ def check_rows(name, dtype, columns=512):
     np.testing.assert_allclose(products, expected, rtol=0, atol=100 * np.finfo(dtype).eps * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", common_first(NAMES))
 def test_rows_of_every_type_in_float64(name):
     check_rows(name, "f8")
 

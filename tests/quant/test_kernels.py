@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import references
+from support.marks import common_first
 
 import qcandle
 from qcandle.backends.cpu.plan import Plan
@@ -49,7 +50,7 @@ def test_wholly_random_bytes_dequantize_as_the_reference_does(name, each_target)
     assert np.isfinite(expected).mean() > 0.8
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", common_first(NAMES))
 def test_products_agree_with_float64_and_with_each_other(name, each_target):
     w, weights = tensor(name, 45, 1280 if BY_NAME[name].columns > 32 else 800)
     x = np.random.default_rng(2).standard_normal((19, w.shape[1]), np.float32)
@@ -61,7 +62,7 @@ def test_products_agree_with_float64_and_with_each_other(name, each_target):
     np.testing.assert_array_equal(w.matmul_t(x[:3], threads=3), product[:3])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", common_first(NAMES))
 def test_interleaved_weights_give_the_same_bits(name):
     w, _ = tensor(name, 45, 512)
     x = np.random.default_rng(2).standard_normal((1, 512), np.float32)
@@ -76,7 +77,7 @@ def test_interleaved_weights_give_the_same_bits(name):
     np.testing.assert_array_equal(rows, w.dequantize()[[44, 3]])
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "F16"])
+@pytest.mark.parametrize("name", common_first(["Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "F16"]))
 def test_exact_products_do_not_round_the_activations(name):
     w, weights = tensor(name, 33, 512)
     x = np.random.default_rng(3).standard_normal((2, 512), np.float32)

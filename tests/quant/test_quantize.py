@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.marks import common_first
 from support.references import E4M3, decode
 
 import qcandle
@@ -55,7 +56,7 @@ def test_q2_0_rounds_to_the_largest_magnitude_or_zero(importance):
     np.testing.assert_array_equal(decode("Q2_0", ours.data), expected)
 
 
-@pytest.mark.parametrize("name", GGML_ERRORS)
+@pytest.mark.parametrize("name", common_first(GGML_ERRORS))
 def test_errors_are_no_worse_than_ggmls(name, each_target):
     for importance, theirs in zip((None, IMPORTANCE), GGML_ERRORS[name], strict=True):
         squares = (decode(name, qcandle.quantize(WEIGHTS, name, importance).data) - WEIGHTS) ** 2

@@ -74,7 +74,7 @@ STATEMENTS = [
     "{% macro twice(x) %}{{ x }}{{ x }}{% endmacro %}" + repeated("'x'", "twice(ns.x)"),
     "{% for _ in many %}" + "x" * 10000 + "{% endfor %}",
     "x" * 500_001,
-    "{{ [" + "1," * 60_000 + "] }}",
+    pytest.param("{{ [" + "1," * 60_000 + "] }}", marks=pytest.mark.slow),  # tracing its memory is slow
 ]
 HOSTILE = [*(f"{{{{ {expression} }}}}" for expression in EXPRESSIONS), *STATEMENTS]
 
