@@ -1,0 +1,1 @@
+"""Kernels for training: the backward pass, and what the forward pass does otherwise than for inference."""
