@@ -9,6 +9,7 @@ To learn how a language model works, read `models/decoder.py` for the order of t
     program     calls them, one after the other
 
 To learn how it is trained, read `graph/gradients.py`, and then the function that follows each of those kernels.
+`learner` runs them, and moves the weights.
 
 Arrays are (tokens, width) unless a comment says otherwise. Every other device is tested against this one.
 """

@@ -56,23 +56,15 @@ class NumbaProgram:
         order = ordered(flattened(results))
         self._settings = settings
         self._state_slots = [value.slot for value in order if isinstance(value, Convolve | DeltaRule | Scan)]
-        self._recipes = {name: _Recipe(only_wanted_rows(values)) for name, values in results.items()}
-
-        small = {value.taps for value in order if isinstance(value, Convolve)}
-        small |= {value.bias for value in order if isinstance(value, ExpertLinear) and value.bias}
-        self._weights: dict[Parameter, Any] = {}  # matrices stay quantized, and the rest become float64
-        for parameter, tensor in each_parameter((p for value in order for p in value.parameters()), tensors, settings):
-            if len(parameter.shape) == 1 or parameter in small:
-                self._weights[parameter] = np.array(tensor, np.float64)
-            else:
-                self._weights[parameter] = tensor if settings.mmap else copy.deepcopy(tensor)
+        self._recipes = {name: Recipe(only_wanted_rows(values)) for name, values in results.items()}
+        self._weights = placed(order, tensors, settings)
 
     def new_cache(self) -> Cache:
         return Cache(self._state_slots)
 
     def run(self, readings: Sequence[Reading], result: str) -> list[Floats]:
         with compiler.reporting(self._settings.progress), np.errstate(all="ignore"):
-            passes = (_Pass(self._weights, reading, self._settings.threads) for reading in readings)
+            passes = (Pass(self._weights, reading, self._settings.threads) for reading in readings)
             texts = [text.run(self._recipes[result]) for text in passes]
         outputs = zip(self._recipes[result].outputs, zip(*texts, strict=True), strict=True)
         return [np.concatenate(parts) if output.has_rows else np.sum(parts, axis=0) for output, parts in outputs]
@@ -81,7 +73,21 @@ class NumbaProgram:
         """The kernels that read a prompt are those that generate."""
 
 
-class _Recipe:
+def placed(order: Sequence[Value], tensors: Mapping[str, QTensor], settings: Settings) -> dict[Parameter, Any]:
+    """The values' parameters that are among `tensors`. Matrices stay quantized, and the rest become float64."""
+    small = {value.taps for value in order if isinstance(value, Convolve)}
+    small |= {value.bias for value in order if isinstance(value, ExpertLinear) and value.bias}
+    parameters = (parameter for value in order for parameter in value.parameters() if parameter.name in tensors)
+    weights: dict[Parameter, Any] = {}
+    for parameter, tensor in each_parameter(parameters, tensors, settings):
+        if len(parameter.shape) == 1 or parameter in small:
+            weights[parameter] = np.array(tensor, np.float64)
+        else:
+            weights[parameter] = tensor if settings.mmap else copy.deepcopy(tensor)
+    return weights
+
+
+class Recipe:
     """The values to compute, in order, each with those that can be forgotten after it."""
 
     def __init__(self, outputs: Sequence[Value]) -> None:
@@ -96,7 +102,7 @@ def _shared(x: Floats, readers: int, by_neighbours: bool) -> Floats:
     return x.take(reader * x.shape[1] // readers if by_neighbours else reader % x.shape[1], axis=1)
 
 
-class _Pass:
+class Pass:
     """One text's new tokens, on their way through the graph."""
 
     def __init__(self, weights: Mapping[Parameter, Any], reading: Reading, threads: int) -> None:
@@ -105,7 +111,7 @@ class _Pass:
         self._threads = threads
         self._known: dict[Value, Any] = {}
 
-    def run(self, recipe: _Recipe) -> list[Floats]:
+    def run(self, recipe: Recipe) -> list[Floats]:
         for value, dying in recipe.steps:
             self._known[value] = self._compute(value)
             for old in dying:
