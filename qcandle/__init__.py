@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qcandle.tensor.qtensor import QTensor
     from qcandle.tensor.quantize import quantize
     from qcandle.text.tokenizer import Tokenizer
+    from qcandle.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Score",
     "Stream",
     "Tokenizer",
+    "Trainer",
     "load",
     "open",
     "quantize",
@@ -46,6 +48,7 @@ _HOMES = {
     "Score": "generation.scoring",
     "Stream": "generation.stream",
     "Tokenizer": "text.tokenizer",
+    "Trainer": "training.trainer",
     "load": "model",
     "open": "files.model_file",
     "quantize": "tensor.quantize",

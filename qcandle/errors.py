@@ -17,6 +17,10 @@ class FormatError(QcandleError, ValueError):
     """A file that is damaged, foreign, or uses something that qcandle does not support."""
 
 
+class DivergenceError(QcandleError, ArithmeticError):
+    """A loss or gradient in training that is not finite."""
+
+
 class AccessError(QcandleError, OSError):
     """A file or repository that cannot be read or written."""
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sequence
 from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
@@ -23,7 +23,7 @@ CHUNK = 512  # tokens of a prompt in one step
 _CHUNK_WITH_RESULTS = 64
 
 
-def shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 

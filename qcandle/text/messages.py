@@ -69,8 +69,10 @@ class Disguise:
         return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _stand_in(self, found: re.Match[str]) -> str:
-        self._hidden.append(found[0])
-        return f"{self._mark}{len(self._hidden) - 1:09}"
+        """The same each time, so that two renderings can be compared."""
+        if found[0] not in self._hidden:
+            self._hidden.append(found[0])
+        return f"{self._mark}{self._hidden.index(found[0]):09}"
 
     def reveal(self, text: str) -> str:
         return (

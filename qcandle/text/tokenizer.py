@@ -141,6 +141,14 @@ class Tokenizer:
     def _encode_chat(
         self, messages: Sequence[Message], template_variables: Mapping[str, Any], check: Callable[[str], object] = len
     ) -> list[int]:
+        disguise = Disguise(self._controls)
+        text = self._render_chat(messages, template_variables, disguise)
+        check(disguise.reveal(text))
+        return self._opened(self._encode(text, self._specials, disguise.reveal))
+
+    def _render_chat(
+        self, messages: Sequence[Message], template_variables: Mapping[str, Any], disguise: Disguise
+    ) -> str:
         with no_fork:
             from qcandle.text.template import render
 
@@ -150,16 +158,13 @@ class Tokenizer:
         if not source:
             raise InputError("this model has no chat template, so it takes plain text and not messages")
         vocabulary = self._vocabulary
-        disguise = Disguise(self._controls)
         named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
         turns = plain(messages)
         if vocabulary.has_channels:
             turns = list(map(with_channels_apart, turns))
-        text = render(source, variables | disguise.hide(given | {"messages": turns}))
-        check(disguise.reveal(text))
-        return self._opened(self._encode(text, self._specials, disguise.reveal))
+        return render(source, variables | disguise.hide(given | {"messages": turns}))
 
     def _piece(self, token: int, special: bool) -> bytes:
         vocabulary = self._vocabulary

@@ -53,6 +53,7 @@ class Vocabulary:
             return token if 0 <= token < len(self.tokens) else None
 
         self.bos, self.eos, self.unknown, self.padding = map(special, ("bos", "eos", "unknown", "padding"))
+        self.eot = special("eot")
         self.separator = special("seperator")  # as GGUF spells it
         by_name = self._found(*_TURN_ENDS)
         by_name += [token for token in self._found("</s>") if self.types[token] != TokenType.NORMAL]  # else it is HTML
