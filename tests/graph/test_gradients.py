@@ -4,43 +4,21 @@ import numpy as np
 import pytest
 from support import graphs, references, tiny
 from support.cases import CASES
+from support.gradients import ATTENTION_VARIANTS, DIFFERENTIABLE, learnable, model_of, with_factors
 from support.graphs import Builder
 
 import qcandle
 from qcandle.backends.interface import Reading, Settings
 from qcandle.devices import device_named
 from qcandle.graph import backward
-from qcandle.graph.adapters import with_adapters
 from qcandle.graph.backward import CrossEntropy
 from qcandle.graph.gradients import by_tensor, gradients
-from qcandle.graph.operations import (
-    AttendBothWays,
-    Convolve,
-    DeltaRule,
-    ExpertLinear,
-    HeadLinear,
-    Linear,
-    Route,
-    Scan,
-)
-from qcandle.graph.values import Value, ordered
-from qcandle.models.decoder import build
-from qcandle.models.families import read_config
+from qcandle.graph.values import Value
 from qcandle.progress import silent
-from qcandle.runtime.tensors import runnable_tensors
 from qcandle.tensor.qtensor import from_array
 
 STEP = 2.0**-20  # its multiples up to 16 are exact in float32
 LIMIT = 1e-6
-WITHOUT_GRADIENT = {AttendBothWays, Convolve, DeltaRule, Scan}
-DIFFERENTIABLE = [
-    name for name, (_, make) in CASES.items() if not graphs.operations_in([make(Builder())]) & WITHOUT_GRADIENT
-]
-ATTENTION_VARIANTS = [
-    name
-    for name, (_, _, has) in tiny.VARIANTS.items()
-    if not {"delta", "convolution", "scan"} & set(has.split()) and not name.endswith(("27b", "32b"))
-]
 QUICK_VARIANTS = "llama-biases-tied", "gpt2", "gemma4", "gpt-oss", "deepseek2"
 
 
@@ -52,18 +30,6 @@ def run(outputs, tensors, lengths):
         *ids, last = np.random.default_rng(length).integers(0, tiny.VOCABULARY, length + 1).tolist()
         readings.append(Reading(program.new_cache(), 0, ids, length, 300, 4, targets=[-1, -1, *ids[3:], last]))
     return program.run(readings, "all")
-
-
-def learnable(loss, tensors):
-    frozen = set()
-    for value in ordered([loss]):
-        match value:
-            case ExpertLinear() | HeadLinear() | Route():
-                frozen |= {parameter.name for parameter in value.parameters()}
-            case Linear(gain=gain) if gain:
-                frozen.add(gain.name)
-    used = {parameter.name for value in ordered([loss]) for parameter in value.parameters()}
-    return sorted(name for name in used - frozen if tensors[name].dtype == "F32")
 
 
 def worst_error(loss, tensors, names, lengths):
@@ -106,17 +72,6 @@ def test_every_backward_operation_is_checked():
     assert concrete - made == {CrossEntropy, backward.CrossEntropyBack}  # which the whole models have
 
 
-def model_of(name, matrices="F32", **changes):
-    metadata, arrays = tiny.contents(name, **changes)
-    stored = {
-        key: qcandle.quantize(a, matrices if a.ndim > 1 and a.shape[-1] % 32 == 0 else "F32")
-        for key, a in arrays.items()
-    }
-    config = read_config(metadata)
-    tensors = runnable_tensors(stored, config)
-    return build(config, tensors).results["logits"], {key: tensor._present() for key, tensor in tensors.items()}
-
-
 @pytest.mark.parametrize(
     "name", [n if n in QUICK_VARIANTS else pytest.param(n, marks=pytest.mark.slow) for n in ATTENTION_VARIANTS]
 )
@@ -129,13 +84,7 @@ def test_every_weight_of_a_whole_model(name):
 @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
 def test_adapters_over_quantized_weights(name):
     outputs, tensors = model_of(name, "Q4_0", embedding_length=96, feed_forward_length=128)
-    factors = {}
-    for key, tensor in tensors.items():
-        if key.startswith("blk") and len(tensor.shape) == 2 and "gate_inp" not in key:
-            random = np.random.default_rng(len(factors))
-            factors[f"{key}.lora_a"] = from_array(random.normal(0, 0.1, (3, tensor.shape[1])).astype("f4"))
-            factors[f"{key}.lora_b"] = from_array(random.normal(0, 0.1, (tensor.shape[0], 3)).astype("f4"))
-    (logits,) = with_adapters(outputs, {key: factor.shape for key, factor in factors.items()})
+    logits, factors = with_factors(outputs, tensors)
     assert worst_error(CrossEntropy(logits), tensors | factors, list(factors), (9, 4)) < LIMIT
 
 
