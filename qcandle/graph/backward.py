@@ -14,6 +14,15 @@ class _OfWholeText(Value):
     needs_all_rows = True
 
 
+class Given(_OfWholeText):
+    """Rows that come from outside the graph, which is then one part of a model."""
+
+    columns: int
+
+    def _extent(self) -> Extent:
+        return Extent(self.columns)
+
+
 class CrossEntropy(_OfWholeText):
     """-log softmax(logits)[target], as one column. It is 0 for a token that has no target."""
 

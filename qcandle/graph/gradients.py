@@ -5,7 +5,7 @@ A value that several operations read gets the sum of what they give it.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from qcandle.graph.backward import (
     ColumnsBack,
     CrossEntropy,
     CrossEntropyBack,
+    Given,
     JoinBack,
     LinearBack,
     MatrixGradient,
@@ -58,16 +59,26 @@ _Gradients: TypeAlias = Iterator[tuple[Value | Parameter, Value]]  # each with w
 
 def gradients(loss: Value, names: Collection[str]) -> list[ParameterGradient]:
     """Of the sum of all of `loss`, for the tensors of these names. A tensor gets one for each of its uses."""
-    order = ordered([loss])
-    affected: set[Value] = set()  # by those tensors. No gradient is needed for any other value.
+    return passed_back(loss, Ones(loss), names).parameters
+
+
+class Backward(NamedTuple):
+    parameters: list[ParameterGradient]
+    given: dict[Value, Value]  # the gradient for each `Given`
+
+
+def passed_back(output: Value, output_gradient: Value, names: Collection[str]) -> Backward:
+    """The same for a part of a model, whose output's gradient is known."""
+    order = ordered([output])
+    affected: set[Value] = {value for value in order if isinstance(value, Given)}  # no other value needs a gradient
     for value in order:
         if affected.intersection(value.inputs) or any(parameter.name in names for parameter in value.parameters()):
             affected.add(value)
 
     found: list[ParameterGradient] = []
-    sums: dict[Value, Value] = {loss: Ones(loss)}
+    sums = {output: output_gradient}
     for value in reversed(order):
-        if value not in affected:
+        if value not in affected or isinstance(value, Given):
             continue
         lacking = {parameter for parameter in value.parameters() if parameter.name in names}
         for target, g in _rule(value, sums.pop(value)):
@@ -79,7 +90,7 @@ def gradients(loss: Value, names: Collection[str]) -> list[ParameterGradient]:
                 lacking.discard(target)
         if lacking:
             raise InputError(f"{min(parameter.name for parameter in lacking)!r} has no gradient, and must stay frozen")
-    return found
+    return Backward(found, {value: g for value, g in sums.items() if isinstance(value, Given)})
 
 
 def by_tensor(
