@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,13 @@ if TYPE_CHECKING:
 
 
 class Placed:
-    def __init__(self, order: Sequence[Value], tensors: Mapping[str, QTensor], settings: Settings) -> None:
+    def __init__(
+        self,
+        order: Sequence[Value],
+        tensors: Mapping[str, QTensor],
+        settings: Settings,
+        other_matrices: Iterable[Parameter] = (),
+    ) -> None:
         """`order` has every value of a fused graph."""
         self.matrices: dict[Parameter, Matrix] = {}  # a table that is also multiplied is held once
         self.vectors: dict[Parameter | None, Any] = {None: None}  # float32, padded with zeros to whole bands
@@ -35,7 +41,7 @@ class Placed:
 
         projections = [value.projection for value in order if isinstance(value, Product)]
         projections += [p for value in order if isinstance(value, Activated) for p in (value.first, value.second) if p]
-        multiplied = {projection.weight for projection in projections}
+        multiplied = {projection.weight for projection in projections}.union(other_matrices)
         biases = {projection.bias for projection in projections}
         updates = {projection.update for projection in projections}
         tables = {value.table for value in order if isinstance(value, Embed)}
@@ -48,10 +54,9 @@ class Placed:
             elif parameter in tables:
                 self.matrices[parameter] = self._for_looking_up(tensor)
             if parameter in updates:
-                by_band = _floats(tensor).reshape(-1, BAND, parameter.shape[1])
-                self.updates[parameter] = np.ascontiguousarray(by_band.swapaxes(1, 2))
+                self.updates[parameter] = np.ascontiguousarray(by_bands(tensor.dequantize(threads=1)))
             if parameter in taps:
-                self.taps[parameter] = np.ascontiguousarray(_floats(tensor).T)
+                self.taps[parameter] = np.ascontiguousarray(_padded(tensor.dequantize(threads=1), axis=0).T)
             if len(parameter.shape) == 1:
                 self.vectors[parameter] = _padded(tensor, axis=0)
             elif parameter in biases:  # one expert's after another's
@@ -70,8 +75,9 @@ class Placed:
         return Matrix.over(data, tensor.dtype, tensor.shape[1])
 
 
-def _floats(tensor: QTensor) -> NDArray[np.float32]:
-    return _padded(tensor.dequantize(threads=1), axis=0)
+def by_bands(update: NDArray[np.float32]) -> NDArray[np.float32]:
+    """From (rows, rank) to (bands, rank, BAND)."""
+    return _padded(update, axis=0).reshape(-1, BAND, update.shape[1]).swapaxes(1, 2)
 
 
 def _padded(array: NDArray[Any], axis: int) -> NDArray[Any]:

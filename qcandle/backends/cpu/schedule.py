@@ -10,18 +10,12 @@ from qcandle.backends.cpu.layers.experts import new_routes
 from qcandle.backends.cpu.placement import Placed
 from qcandle.backends.cpu.products.activations import new_activations, new_rows
 from qcandle.backends.cpu.step import Step
-from qcandle.graph.buffers import in_stages, shared_buffers
+from qcandle.graph.buffers import Stage, in_stages, shared_buffers
 from qcandle.graph.operations import Apply, HeadNorm, Rotate, Route, ScaleRows, SoftCap
 from qcandle.graph.values import Add, Multiply, Scale, Value, ordered
 
 _ADD_IN_PLACE = Product, AddedNorm, AddedCombine
 _WORK_IN_PLACE = Add, Multiply, Scale, ScaleRows, Apply, SoftCap, HeadNorm, Rotate, Convolution
-
-
-def _overwritable(value: Value) -> Value | None:
-    if isinstance(value, _ADD_IN_PLACE):
-        return value.addend
-    return value.x if isinstance(value, _WORK_IN_PLACE) else None
 
 
 class Schedule:
@@ -34,7 +28,7 @@ class Schedule:
             *((value.first_reduced, value.second_reduced) for value in order if isinstance(value, Activated))
         )
         self._stages = in_stages(outputs, self._companions)
-        self._owners = shared_buffers(self._stages, outputs, self._kind, _overwritable)
+        self._owners = shared_buffers(self._stages, outputs, self._kind, self._overwritable)
 
     def _companions(self, value: Value) -> Hashable:
         """The products of one input are one job. Those that the others' updates need are a job before it."""
@@ -43,6 +37,11 @@ class Schedule:
                 return value
             return value.x, value.routes, value in self._reduced
         return value
+
+    def _overwritable(self, value: Value) -> Value | None:
+        if isinstance(value, _ADD_IN_PLACE):
+            return value.addend
+        return value.x if isinstance(value, _WORK_IN_PLACE) else None
 
     def _kind(self, value: Value) -> Hashable:
         if isinstance(value, Route):
@@ -63,4 +62,7 @@ class Schedule:
                 owner = self._owners[value]
                 step.buffers[value] = self._new_buffer(value, rows) if owner is value else step[owner]
             if rows:
-                layers.record(step, stage)
+                self._record(step, stage)
+
+    def _record(self, step: Step, stage: Stage) -> None:
+        layers.record(step, stage)

@@ -85,7 +85,10 @@ class Inputs:
         self._turns: dict[Rope, NDArray[np.complex64]] = {}
         self._scales: dict[tuple[float, Sharpening], NDArray[np.float32]] = {}
 
-    def types(self) -> NDArray[np.int64]:
+    def indices(self, by: str) -> NDArray[np.int64]:
+        """Of the rows that `Embed` takes."""
+        if by != "types":
+            return self.ids if by == "ids" else self.positions
         if self._types is None:
             self._types = np.zeros(self.tokens, np.int64)
         return self._types
@@ -106,6 +109,9 @@ class Inputs:
         for (rows, tokens, place, *_), reading in zip(self.texts, readings, strict=True):
             place[0] = reading.cache.place(reading.start, tokens)
             self._fill_rows(rows, reading)
+        self._fill_scales()
+
+    def _fill_scales(self) -> None:
         for (scale, sharpening), scales in self._scales.items():
             if sharpening.growth:
                 scales[:] = scale * sharpening.factors(self.positions)

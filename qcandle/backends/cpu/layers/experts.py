@@ -23,13 +23,13 @@ from qcandle.quant.format import GROUP
 _LEAST_SUM = 1e-20  # of the chosen scores, which sigmoids can all leave at zero
 _RULED_OUT = -1  # in place of 1, for an expert that is taken
 _CHOICE = np.dtype([("expert", "i8"), ("row", "i8"), ("weight", "f4")], align=True)  # its row once sorted
-_Choices = Annotated[Any, Array(_CHOICE, 2)]  # (tokens, used)
+Choices = Annotated[Any, Array(_CHOICE, 2)]  # (tokens, used)
 
 
 class Routes(NamedTuple):
     """The buffer of a `Route`."""
 
-    choices: _Choices
+    choices: Choices
     tokens: NDArray[np.int64]  # of each sorted row
     runs: Runs
 
@@ -72,7 +72,7 @@ def _rule_out_groups(merits: View, groups: Groups, is_taken: View) -> None:
         is_taken[expert] = where(is_allowed[expert // size] > 0, 0, _RULED_OUT)
 
 
-def _write_odds(logits: View, experts: int, gating: Gating, odds: View) -> Vec:
+def write_odds(logits: View, experts: int, gating: Gating, odds: View) -> Vec:
     """Return what the odds must be divided by to give the scores."""
     peak = Variable(logits[0])
     for expert in loop(experts):
@@ -92,7 +92,7 @@ def _route(
     logits: Rows,
     scale: Real,
     bias: Vector | None,
-    choices: _Choices,
+    choices: Choices,
     *,
     experts: int,
     gating: Gating,
@@ -104,7 +104,7 @@ def _route(
     odds = local(np.float32, round_up(experts, GROUP))
     scores = local(np.float32, experts)
     for token in loop(*unit_tokens(unit, choices.shape[0])):
-        whole = _write_odds(logits[token], experts, gating, odds)
+        whole = write_odds(logits[token], experts, gating, odds)
         merits = logits[token] if bias is None and groups is None else scores
         damage = Variable(constant(0, np.float32))  # NaN if any merit is: no comparison would pass that on
         for expert in loop(experts):
@@ -128,7 +128,7 @@ def _route(
 
 
 @kernel
-def _sort(_: Vec, /, choices: _Choices, tokens: Indices, runs: RunTable, *, experts: int) -> None:
+def _sort(_: Vec, /, choices: Choices, tokens: Indices, runs: RunTable, *, experts: int) -> None:
     """Give each choice a row, by counting, and describe the rows as runs."""
     next_row = local(np.int64, experts)
     for expert in loop(experts):
@@ -173,7 +173,7 @@ def spread(step: Step, value: Spread) -> None:
 
 
 @kernel
-def _shares(unit: Vec, /, choices: _Choices, out: Rows) -> None:
+def _shares(unit: Vec, /, choices: Choices, out: Rows) -> None:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for index in loop(choices.shape[1]):
             out[choices.row[token, index], 0] = choices.weight[token, index]
@@ -185,7 +185,7 @@ def shares(step: Step, value: Shares) -> None:
 
 
 @kernel
-def _combine(unit: Vec, /, x: Rows, choices: _Choices, addend: Rows | None, out: Rows, *, weighted: bool) -> None:
+def _combine(unit: Vec, /, x: Rows, choices: Choices, addend: Rows | None, out: Rows, *, weighted: bool) -> None:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for column in loop(0, out.shape[1], GROUP):
             columns = span(column, GROUP)

@@ -50,11 +50,11 @@ class RawHeads(NamedTuple):
         if self.weight is not None:
             head *= self.weight[span(0 if shape.shares_weight else index * shape.size, shape.size)]
         if self.turns is not None:
-            head = _rotated(head, self.turns[token, span(0, shape.rotated)], shape.half_split)
+            head = rotated(head, self.turns[token, span(0, shape.rotated)], shape.half_split)
         return head
 
 
-def _rotated(head: Vec, turns: Vec, half_split: bool) -> Vec:
+def rotated(head: Vec, turns: Vec, half_split: bool) -> Vec:
     lane = np.arange(turns.lanes)
     half = turns.lanes // 2
     if half_split:

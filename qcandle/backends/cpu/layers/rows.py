@@ -36,14 +36,7 @@ _OF_TWO = {"add": Vec.__add__, "multiply": Vec.__mul__, "soft cap": maths.soft_c
 
 
 def embed(step: Step, value: Embed) -> None:
-    match value.by:
-        case "ids":
-            indices = step.inputs.ids
-        case "positions":
-            indices = step.inputs.positions
-        case "types":
-            indices = step.inputs.types()
-    expand_rows(step.plan, step.weights.matrices[value.table], indices, step[value])
+    expand_rows(step.plan, step.weights.matrices[value.table], step.inputs.indices(value.by), step[value])
 
 
 @kernel
