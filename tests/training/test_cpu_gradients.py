@@ -1,0 +1,118 @@
+"""The `cpu` device's losses and gradients, against `numba`'s."""
+
+import numpy as np
+import pytest
+from support import tiny
+from support.cases import CASES
+from support.gradients import ATTENTION_VARIANTS, DIFFERENTIABLE, learnable, model_of, with_factors
+from support.graphs import Builder
+
+from qcandle.backends.cpu import learner as cpu_learner
+from qcandle.backends.interface import Reading, Settings
+from qcandle.devices import training_device_named
+from qcandle.progress import silent
+
+EXACT, ROUNDED = 1e-4, 0.1  # as shares of a gradient's length. Random weights magnify the rounding of activations.
+QUICK_CASES = "linear", "gated and updated", "layer norm"
+QUICK_VARIANTS = "llama-biases-tied", "gpt2", "mixtral"
+
+
+def slow_but(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def texts(*lengths):
+    """The first two tokens of each have no target."""
+    readings = []
+    for length in lengths:
+        *ids, last = np.random.default_rng(length).integers(0, tiny.VOCABULARY, length + 1).tolist()
+        readings.append(Reading(None, 0, ids, length, 300, 4, targets=[-1, -1, *ids[3:], last]))
+    return readings
+
+
+def learner_of(device, logits, tensors, names, threads=2):
+    frozen = {name: tensor for name, tensor in tensors.items() if name not in names}
+    initial = {name: tensors[name] for name in names}
+    return training_device_named(device)(logits, frozen, initial, Settings(threads, True, silent))
+
+
+def gradients_of(learner, readings):
+    for learned in learner.learned.values():
+        learned.gradient[:] = 0
+    loss = learner.add_gradients(readings)
+    return loss, {name: learned.gradient.copy() for name, learned in learner.learned.items()}
+
+
+def assert_agrees(logits, tensors, names, readings, tolerance):
+    """The values change after the learners are made, so that a stale copy shows."""
+    learners = [learner_of(device, logits, tensors, names) for device in ("cpu", "numba")]
+    for learner in learners:
+        for learned in learner.learned.values():
+            learned.values[:] *= 0.75
+    (loss, found), (true_loss, expected) = (gradients_of(learner, readings) for learner in learners)
+    assert loss == pytest.approx(true_loss, rel=tolerance / 10)
+    assert learners[0].loss(readings) == pytest.approx(loss, rel=1e-6)
+    largest = max(np.linalg.norm(gradient) for gradient in expected.values())
+    assert largest > 0
+    for name, gradient in expected.items():
+        size = max(np.linalg.norm(gradient), largest / 100)  # some are nearly zero: a bias of keys, for one
+        assert np.linalg.norm(found[name] - gradient) <= tolerance * size, name
+
+
+def with_head(builder, x):
+    return builder.linear(builder.norm(builder.linear(x, 24)), tiny.VOCABULARY)
+
+
+@pytest.mark.parametrize("case", slow_but(QUICK_CASES, DIFFERENTIABLE))
+def test_operation(case):
+    builder = Builder()
+    logits = with_head(builder, CASES[case][1](builder))
+    is_rounded = any(tensor.dtype != "F32" for tensor in builder.tensors.values())
+    names = learnable(logits, builder.tensors)
+    assert_agrees(logits, builder.tensors, names, texts(141, 5, 30), ROUNDED if is_rounded else EXACT)
+
+
+@pytest.mark.parametrize("name", slow_but(QUICK_VARIANTS, ATTENTION_VARIANTS))
+def test_every_weight_of_a_whole_model(name):
+    (logits,), tensors = model_of(name)
+    assert_agrees(logits, tensors, learnable(logits, tensors), texts(23, 4), EXACT)
+
+
+def adapted(name, matrices):
+    outputs, tensors = model_of(name, matrices, embedding_length=96, feed_forward_length=128)
+    logits, factors = with_factors(outputs, tensors)
+    return logits, tensors | factors, list(factors)
+
+
+@pytest.mark.parametrize("name", slow_but(["llama"], ["llama", "phi3", "mixtral"]))
+def test_adapters_over_quantized_weights(name):
+    assert_agrees(*adapted(name, "Q4_0"), texts(40, 9), ROUNDED)
+
+
+def test_no_bit_depends_on_the_threads_or_on_earlier_steps():
+    model = adapted("llama", "Q4_0")
+    loss, expected = gradients_of(learner_of("cpu", *model, threads=1), texts(70, 9))
+    other = learner_of("cpu", *model, threads=3)
+    for earlier in (texts(5), texts(190, 33), texts(78)):
+        other.add_gradients(earlier)
+    other_loss, found = gradients_of(other, texts(70, 9))
+    assert other_loss == loss
+    np.testing.assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("name", slow_but(["llama"], ["llama", "gemma4", "gpt-oss", "olmo2"]))
+def test_a_long_text_has_its_layers_computed_twice_to_the_same_bits(name, monkeypatch):
+    (logits,), tensors = model_of(name)
+    learner = learner_of("cpu", logits, tensors, learnable(logits, tensors))
+    expected = gradients_of(learner, texts(50))
+    assert not learner._parts["body twice and back"]._steps
+    monkeypatch.setattr(cpu_learner, "_MOST_KEPT_BYTES", 0)
+    np.testing.assert_equal(gradients_of(learner, texts(50)), expected)
+    assert learner._parts["body twice and back"]._steps
+
+
+def test_a_large_batch_is_read_in_steps_and_slices(monkeypatch):
+    monkeypatch.setattr(cpu_learner, "_MOST_TOKENS", 100)
+    monkeypatch.setattr(cpu_learner, "_LOGITS_BYTES", 0)
+    (logits,), tensors = model_of("llama")
+    assert_agrees(logits, tensors, learnable(logits, tensors), texts(60, 30, 150, 5), EXACT)
