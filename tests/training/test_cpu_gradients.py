@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import tiny
+from support import blocks, tiny
 from support.cases import CASES
 from support.gradients import ATTENTION_VARIANTS, DIFFERENTIABLE, learnable, model_of, with_factors
 from support.graphs import Builder
@@ -79,7 +79,8 @@ def test_every_weight_of_a_whole_model(name):
 
 
 def adapted(name, matrices):
-    outputs, tensors = model_of(name, matrices, embedding_length=96, feed_forward_length=128)
+    every_expert = {"expert_used_count": blocks.EXPERTS} if name == "mixtral" else {}  # or rounding changes a choice
+    outputs, tensors = model_of(name, matrices, embedding_length=96, feed_forward_length=128, **every_expert)
     logits, factors = with_factors(outputs, tensors)
     return logits, tensors | factors, list(factors)
 

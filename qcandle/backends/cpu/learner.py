@@ -18,6 +18,7 @@ from qcandle.backends.cpu.training.loss import losses
 from qcandle.backends.cpu.training.lowering import Errors, Odds, lowered
 from qcandle.backends.cpu.training.optimizer import Optimizer
 from qcandle.backends.cpu.training.schedule import TrainingSchedule
+from qcandle.backends.cpu.training.tiles import pairs_are_faster
 from qcandle.backends.cpu.training.weights import LearningWeights
 from qcandle.backends.interface import Reading, Settings
 from qcandle.backends.learning import Update
@@ -26,6 +27,7 @@ from qcandle.graph.gradients import passed_back
 from qcandle.graph.operations import Norm
 from qcandle.graph.recomputing import costly_values, recomputed, residuals
 from qcandle.graph.values import Value, flattened, ordered, rewritten
+from qcandle.quant.format import Quantized
 
 if TYPE_CHECKING:
     from qcandle.tensor.qtensor import QTensor
@@ -37,20 +39,20 @@ _LOGITS_BYTES = 32 << 20
 _FEWEST_IN_SLICE = 64
 
 
-def _graphs(logits: Value, names: Collection[str]) -> dict[str, list[Value]]:
+def _graphs(logits: Value, names: Collection[str], by_pairs: Collection[str]) -> dict[str, list[Value]]:
     """A body's first output is its hidden rows. A head's are its odds, and the gradient for those rows."""
     hidden = next(value.x for value in reversed(ordered([logits])) if isinstance(value, Norm))
     given = Given(hidden.width)
     (logits,) = rewritten([logits], lambda value: given if value is hidden else value)
     odds = Odds(logits)
     head = passed_back(logits, Errors(logits, odds), names)
-    hidden, *gradients = lowered([hidden, *passed_back(hidden, Given(hidden.width), names).parameters])
+    hidden, *gradients = lowered([hidden, *passed_back(hidden, Given(hidden.width), names).parameters], by_pairs)
     graphs: dict[str, list[Value]] = {
         "body": [hidden],
         "head": [odds],
         "body and back": [hidden, *recomputed(gradients, hidden, costly_values(hidden))],
         "body twice and back": [hidden, *recomputed(gradients, hidden, residuals(hidden))],
-        "head and back": lowered([odds, head.given[given], *head.parameters]),
+        "head and back": lowered([odds, head.given[given], *head.parameters], by_pairs),
     }
     return {name: with_conversions(fused(outputs)) for name, outputs in graphs.items()}
 
@@ -73,7 +75,8 @@ class CpuLearner:
     def __init__(
         self, logits: Value, frozen: Mapping[str, QTensor], initial: Mapping[str, QTensor], settings: Settings
     ) -> None:
-        graphs = _graphs(logits, initial.keys())
+        quantized = {name for name, tensor in frozen.items() if isinstance(tensor.dtype, Quantized)}
+        graphs = _graphs(logits, initial.keys(), quantized if pairs_are_faster() else ())
         self._optimizer = Optimizer(initial, settings.threads)
         self.learned = self._optimizer.learned
         views = {name: type(t)(self.learned[name].values, "F32", t.shape) for name, t in initial.items()}

@@ -1,6 +1,6 @@
 """The operations that training has kernels of its own for, and the pass that puts them in a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from qcandle.graph.backward import AttendBack, CapSlope, LinearBack, NormWeightGradient, Slope, VectorGradient
 from qcandle.graph.operations import Attend, Columns, Remember
@@ -42,6 +42,12 @@ class AddedLinearBack(LinearBack):
     addend: Value | None = None
 
 
+class Paired(Value):
+    """Rows as pairs of 16-bit integers. Only `LinearBack` can read them."""
+
+    x: Value
+
+
 class ThroughFunction(Value):
     """g * function'(x). A soft cap is given by its number."""
 
@@ -75,8 +81,8 @@ class Errors(Value):
     odds: Value
 
 
-def lowered(outputs: Sequence[Value]) -> list[Value]:
-    """The first of the outputs must be that of the forward pass."""
+def lowered(outputs: Sequence[Value], by_pairs: Collection[str]) -> list[Value]:
+    """The first of the outputs must be that of the forward pass. `by_pairs` names the weights to use `Paired` with."""
     attended: dict[tuple[Value, Value], WholeAttend] = {}
 
     def lower(value: Value) -> Value:
@@ -86,6 +92,8 @@ def lowered(outputs: Sequence[Value]) -> list[Value]:
                 return Columns(attended[queries, memory], 0, value.width)
             case AttendBack(queries, memory, g):
                 return WholeAttendBack(**attended[queries, memory].fields(), result=attended[queries, memory], g=g)
+            case LinearBack(g, weight, _, routes) if weight.name in by_pairs and (routes or len(weight.shape) == 2):
+                return value.changed(g=Paired(g))
             case Columns(Columns(x, first, _), start, stop):
                 return Columns(x, first + start, first + stop)
             case Multiply(g, Slope(x, function)):

@@ -13,21 +13,21 @@ from qcandle.backends.cpu.products.matrix import Matrix
 from qcandle.backends.cpu.products.product import BAND
 from qcandle.backends.cpu.training.lowering import AddedLinearBack
 from qcandle.backends.cpu.training.step import TrainingStep
+from qcandle.backends.cpu.training.tiles import DEPTH, FloatTiles, PairedRows, PairTiles, tile_height
 from qcandle.graph.backward import LinearBack, MatrixGradient
 from qcandle.integers import ceil_div, round_up
 from qcandle.kernels import target
 from qcandle.kernels.arguments import Blocks, Indices, Integer, Rows, Vector
 from qcandle.kernels.control import loop, when
 from qcandle.kernels.kernel import Subroutine, Task, kernel
-from qcandle.kernels.maths import fma, minimum
+from qcandle.kernels.maths import minimum
 from qcandle.kernels.memory import View, local, span, view_at
 from qcandle.kernels.vector import Vec
 from qcandle.quant.block import Block
 from qcandle.quant.format import GROUP, Format
 from qcandle.quant.formats import named
 
-_DEPTH = 128  # rows of a panel. One group of its columns fills half the first level of cache.
-_PANEL = 8, _DEPTH, GROUP  # the widest blocks have 8 groups
+_PANEL = 8, DEPTH, GROUP  # the widest blocks have 8 groups
 _WHOLE_TILES = 24  # a multiple of every register tile's rows
 _UNITS_PER_THREAD = 4
 
@@ -41,7 +41,7 @@ def _decode(
     for row in loop(rows):
         for group in loop(0, groups, in_block):
             block = (first_group + group) // in_block
-            right.at(first_row + row + _DEPTH, block).prefetch(size=format.block.itemsize, level=2)
+            right.at(first_row + row + DEPTH, block).prefetch(size=format.block.itemsize, level=2)
             for column, numbers in format.runs(Block(right[first_row + row, block], 0)):
                 panel[group + column // GROUP, row, span(column % GROUP, numbers.lanes)] = numbers
 
@@ -61,25 +61,6 @@ class _Result(NamedTuple):
     gain: Vector | None  # for each expert
 
 
-def _tile_height() -> int:
-    return 8 if target.current().registers == 32 else 6
-
-
-def _multiply_tile(left: View, first: Vec, last: Vec, panel: View, depth: Vec, transposed: bool) -> list[Vec]:
-    """Some rows of `left` from `first` on, times two registers of the panel's columns. `last` stands for any later."""
-    lanes = target.current().tile_rows
-    rows = [minimum(first + offset, last) for offset in range(_tile_height())]
-    starts = [left.skip(0, row) if transposed else left.skip(row, 0) for row in rows]
-    sums = local(np.float32, len(rows), lanes)
-    for index in range(len(rows)):
-        sums[index, :] = 0.0
-    for term in loop(depth):
-        columns = panel[term, span(0, lanes)]
-        for index, start in enumerate(starts):
-            sums[index, :] = fma(columns, start[term, 0] if transposed else start[0, term], sums[index, :])
-    return [sums[index, :] for index in range(len(rows))]
-
-
 def _add_to(out: View, sums: Vec, room: Vec) -> None:
     """Only `room` columns are left in the row."""
     with when(room >= sums.lanes):
@@ -91,9 +72,29 @@ def _add_to(out: View, sums: Vec, room: Vec) -> None:
             out[column] += spilled[column]
 
 
+def _add_group(tiles: FloatTiles | PairTiles, run: View, column: Vec, width: Vec, result: _Result) -> None:
+    lanes = target.current().tile_rows
+    end = run.first[()] + run.count[()]
+    gain = None if result.gain is None else result.gain[run.expert[()]]
+    for row in loop(run.first[()], end, tile_height()):
+        for part in loop(0, minimum(GROUP, width - column), lanes):
+            for offset, sums in enumerate(tiles.product(row, end - 1, span(part, lanes))):
+                with when(row + offset < end):
+                    out = result.out[row + offset if result.places is None else result.places[row + offset]]
+                    _add_to(out.skip(column + part), sums if gain is None else sums * gain, width - column - part)
+
+
 @kernel
 def _multiply(
-    unit: Vec, /, left: Rows, right: _Right, runs: RunTable, start: Rows | None, result: _Result, *, transposed: bool
+    unit: Vec,
+    /,
+    left: Rows | PairedRows,
+    right: _Right,
+    runs: RunTable,
+    start: Rows | None,
+    result: _Result,
+    *,
+    transposed: bool,
 ) -> None:
     """A unit is some groups of columns for one run of rows. Unless `transposed`, `out` begins as `start`, or as 0."""
     all_groups = ceil_div(right.columns, GROUP)
@@ -108,23 +109,15 @@ def _multiply(
                 columns = span(group * GROUP, GROUP)
                 result.out[row, columns] = 0.0 if start is None else start[row, columns]
 
-    lanes = target.current().tile_rows
     panel = local(np.float32, *_PANEL)
     with when(first < end):
-        for term in loop(0, right.rows, _DEPTH):
-            depth = minimum(_DEPTH, right.rows - term)
+        for term in loop(0, right.rows, DEPTH):
+            depth = minimum(DEPTH, right.rows - term)
             right.decode(expert * round_up(right.rows, BAND) + term, depth, first_group, groups, panel.address)
-            terms = left.skip(term, 0) if transposed else left.skip(0, term)
             for group in loop(groups):
-                column = (first_group + group) * GROUP
-                for row in loop(first, end, _tile_height()):
-                    for part in loop(0, minimum(GROUP, right.columns - column), lanes):
-                        tile = _multiply_tile(terms, row, end - 1, panel[group].skip(0, part), depth, transposed)
-                        for offset, sums in enumerate(tile):
-                            with when(row + offset < end):
-                                place = row + offset if result.places is None else result.places[row + offset]
-                                gained = sums if result.gain is None else sums * result.gain[expert]
-                                _add_to(result.out[place].skip(column + part), gained, right.columns - column - part)
+                given = left, term, panel[group], depth
+                tiles = FloatTiles(*given, transposed) if left.dtype == np.float32 else PairTiles(*given)
+                _add_group(tiles, run, (first_group + group) * GROUP, right.columns, result)
 
 
 def _right(blocks: Any, format: Format, rows: int, columns: int) -> _Right:
@@ -150,7 +143,8 @@ def _input_task(step: TrainingStep, value: LinearBack, matrix: Matrix, head: int
     own = slice(head * matrix.columns, None)
     start = step[value.addend][:, own] if isinstance(value, AddedLinearBack) else None
     result = _Result(step[value][:, own], None, step.weights.vectors[value.gain])
-    task = _multiply(step[value.g][:, head * matrix.rows :], right, runs, start, result, transposed=False)
+    left = step[value.g][:, head * matrix.rows :] if head else step[value.g]
+    task = _multiply(left, right, runs, start, result, transposed=False)
     return task, len(runs) * _strips(right)
 
 

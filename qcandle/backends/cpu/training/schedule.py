@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from qcandle.backends.cpu.plan import Plan
 from qcandle.backends.cpu.products.activations import Activations
 from qcandle.backends.cpu.schedule import Schedule
 from qcandle.backends.cpu.step import Step
-from qcandle.backends.cpu.training import attention, loss, lowering, norms, products, rows
+from qcandle.backends.cpu.training import attention, loss, lowering, norms, products, rows, tiles
 from qcandle.backends.cpu.training.step import TrainingStep
 from qcandle.backends.cpu.training.weights import LearningWeights
 from qcandle.backends.interface import Settings
@@ -50,6 +52,7 @@ _RECORDERS: dict[type[Value], Callable[..., None]] = {
     lowering.WholeAttendBack: _attend_back,
     lowering.Odds: loss.odds,
     lowering.Errors: loss.errors,
+    lowering.Paired: tiles.pair,
     backward.LinearBack: products.input_gradient,
     lowering.AddedLinearBack: products.input_gradient,
     backward.MatrixGradient: products.matrix_gradient,
@@ -69,7 +72,7 @@ _RECORDERS: dict[type[Value], Callable[..., None]] = {
 def _first_rows(buffer: Any, count: int) -> Any:
     if isinstance(buffer, Activations):
         return Activations(*(None if form is None else form[:, :count] for form in buffer))
-    return buffer[:count]
+    return buffer[:count] if buffer.dtype == np.float32 else buffer[:, :count]
 
 
 class TrainingSchedule(Schedule):
@@ -115,6 +118,8 @@ class TrainingSchedule(Schedule):
         return super()._overwritable(value)
 
     def _kind(self, value: Value) -> Hashable:
+        if isinstance(value, lowering.Paired):
+            return value.extent, lowering.Paired
         return super()._kind(value) if value.has_rows else backward.ParameterGradient
 
     def _new_buffer(self, value: Value, rows: int) -> Any:
@@ -123,7 +128,9 @@ class TrainingSchedule(Schedule):
         if isinstance(value, Route):
             return super()._new_buffer(value, rows)
         if value not in self._buffers:
-            self._buffers[value] = super()._new_buffer(value, self._room * value.extent.rows_per_token)
+            room = self._room * value.extent.rows_per_token
+            is_paired = isinstance(value, lowering.Paired)
+            self._buffers[value] = tiles.new_pairs(room, value.width) if is_paired else super()._new_buffer(value, room)
         return _first_rows(self._buffers[value], rows)
 
     def _record(self, step: Step, stage: Stage) -> None:
