@@ -1,6 +1,5 @@
 """`qcandle batch`"""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument
 
 import qcandle
-from qcandle.cli import console, options
+from qcandle.cli import console, json_lines, options
 from qcandle.cli.fingerprint import fingerprint
 from qcandle.cli.journal import Journal
-from qcandle.errors import InputError, QcandleError, access_error
-from qcandle.text.nesting import check_nesting
+from qcandle.errors import InputError, QcandleError
 
 if TYPE_CHECKING:
     from qcandle.generation.request import Request
@@ -21,32 +19,6 @@ _PER_LINE = (
     *("max_tokens", "stop", "seed", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
     *("presence_penalty", "frequency_penalty", "json_schema", "template_variables"),
 )
-
-
-def _lines(path: Path) -> dict[int, bytes]:
-    """Those that are not blank, by number. They stay bytes, so that one bad line spoils only itself."""
-    try:
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
-        raise access_error("read", path, error) from None
-    if lines and b"\0" in lines[0][:4]:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
-    return {number: line for number, line in enumerate(lines, 1) if line.strip()}
-
-
-def _not_json(name: str) -> None:
-    raise ValueError(f"{name} is no JSON number")
-
-
-def _entry(line: bytes) -> dict[str, Any]:
-    try:
-        entry = json.loads(line.decode("utf-8-sig"), parse_constant=_not_json)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the line is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(entry, dict):
-        raise InputError('a line must be an object with a "prompt" or "messages"')
-    check_nesting(entry, "the line")
-    return entry
 
 
 def _whole(value: Any) -> Any:
@@ -86,7 +58,7 @@ def batch(
     from qcandle.cores import thread_count
     from qcandle.generation.batching import run_all
 
-    lines = _lines(source)
+    lines = json_lines.read_lines(source)
     if out.exists() and out.samefile(source):
         raise InputError(f"{out} is the input; choose another file for the output")
     defaults = generating.options()
@@ -104,7 +76,7 @@ def batch(
         for number in [number for number in lines if number not in journal.records]:
             label: dict[str, Any] = {}
             try:
-                entry = _entry(lines[number])
+                entry = json_lines.parsed(lines[number], 'a "prompt" or "messages"')
                 label = {key: entry[key] for key in ("id", "custom_id") if key in entry}
                 given: Any = defaults | {key: _whole(entry[key]) for key in _PER_LINE if entry.get(key) is not None}
                 given["context"] = loaded.context(max_length=context_length)

@@ -13,7 +13,7 @@ from qcandle.errors import access_error
 _CHANGE_NO_ANSWER = ("threads", "mmap", "speculate")
 
 
-def _contents(paths: Iterable[str | Path]) -> list[str]:
+def contents(paths: Iterable[str | Path]) -> list[str]:
     """A model may be moved or copied, and another may take its name."""
     digests = []
     for path in paths:
@@ -25,6 +25,16 @@ def _contents(paths: Iterable[str | Path]) -> list[str]:
     return digests
 
 
+def model_files(model: Path) -> list[Path]:
+    from qcandle.files.shards import siblings
+
+    return [file for file in siblings(model) or [model] if file.exists()]  # a whole file may have a shard's name
+
+
+def flag(field: str) -> str:
+    return f"--{field.strip('_').replace('_', '-')}"
+
+
 def fingerprint(
     model: Path, loading: options.Loading, generating: options.Generating, read: Mapping[str, Any]
 ) -> dict[str, str]:
@@ -32,8 +42,6 @@ def fingerprint(
 
     Defaults are left out, so that a release with one more flag can go on with an older one's output.
     """
-    from qcandle.files.shards import siblings
-
     given = {
         field.name: getattr(group, field.name)
         for group in (loading, generating)
@@ -41,10 +49,9 @@ def fingerprint(
         if field.name not in _CHANGE_NO_ANSWER and getattr(group, field.name) != field.default
     }
     if loading.lora:
-        given["lora"] = [(_contents([path]), scale) for path, scale in map(options._adapter, loading.lora)]
-    flags = {f"--{name.strip('_').replace('_', '-')}": value for name, value in {**given, **read}.items()}
-    files = [file for file in siblings(model) or [model] if file.exists()]  # a whole file may have a shard's name
-    settings = {"model": _contents(files), **flags}
+        given["lora"] = [(contents([path]), scale) for path, scale in map(options._adapter, loading.lora)]
+    flags = {flag(name): value for name, value in {**given, **read}.items()}
+    settings = {"model": contents(model_files(model)), **flags}
     return {
         name: hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:12]
         for name, value in settings.items()

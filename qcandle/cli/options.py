@@ -114,7 +114,7 @@ class Generating:
         return given
 
 
-def as_prompt(model: "qcandle.Model", text: str, system: str | None, raw: bool) -> Any:
+def as_prompt(model: "qcandle.Model | qcandle.Trainer", text: str, system: str | None, raw: bool) -> Any:
     """A user's message if the model has a template, and otherwise the text itself."""
     if raw and system is not None:
         raise BadParameter("--system has no place in a --raw prompt")
@@ -128,9 +128,9 @@ def as_prompt(model: "qcandle.Model", text: str, system: str | None, raw: bool) 
 
 
 def flattened(command: Callable[..., None]) -> Callable[..., None]:
-    """Give Typer the fields of a `Loading` or `Generating` parameter as options of their own."""
+    """Give Typer the fields of a parameter that is a dataclass, such as `Loading`, as options of their own."""
     parameters = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in parameters.items() if p.annotation in (Loading, Generating)}
+    groups: dict[str, Any] = {n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)}
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
@@ -140,6 +140,7 @@ def flattened(command: Callable[..., None]) -> Callable[..., None]:
 
     flat = [parameter for name, parameter in parameters.items() if name not in groups]
     flat += [parameter for group in groups.values() for parameter in inspect.signature(group).parameters.values()]
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]  # so any may lack a default
     wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return wrapper

@@ -30,7 +30,7 @@ _VERSION = 1
 _Makers = Mapping[str, Callable[[], NDArray[Any]]]  # so that one tensor at a time is in memory
 
 
-def _checksum(notes: Mapping[str, str], tensors: _Makers) -> str:
+def checksum(notes: Mapping[str, str], tensors: _Makers) -> str:
     digest = hashlib.sha256(json.dumps(notes, sort_keys=True).encode())
     for name in sorted(tensors):
         array = tensors[name]()
@@ -62,7 +62,7 @@ def save(path: Path, runner: Runner, sequence: TokenSequence, max_length: int) -
     facts = {"version": _VERSION, "identity": _identity(runner, cache), "max_length": max_length}
     facts |= {"checkpoints": checkpoints, "lengths": lengths}
     notes = {"format": _FORMAT} | {name: json.dumps(fact) for name, fact in facts.items()}
-    notes["checksum"] = _checksum(notes, tensors)
+    notes["checksum"] = checksum(notes, tensors)
     save_safetensors(path, {name: _deferred(make) for name, make in tensors.items()}, notes)
 
 
@@ -100,7 +100,7 @@ class _Saved:
             raise FormatError(f"{path} is a safetensors file, but not a saved context, or else it is damaged")
         if (version := self._fact("version")) != _VERSION:
             raise FormatError(f"{path} is a context of format version {version}, and this qcandle reads {_VERSION}")
-        if self._notes.pop("checksum") != _checksum(self._notes, self._tensors):
+        if self._notes.pop("checksum") != checksum(self._notes, self._tensors):
             raise self._damaged("its checksum is wrong")
 
     def _fact(self, name: str) -> Any:
