@@ -9,17 +9,31 @@ from typing import Annotated
 import typer
 
 import qcandle
-from qcandle.cli import batch, bench, chat, console, embed, inspect, options, perplexity, rewrite, run, serve, tokenize
+from qcandle.cli import (
+    batch,
+    bench,
+    chat,
+    console,
+    embed,
+    inspect,
+    options,
+    perplexity,
+    rewrite,
+    run,
+    serve,
+    tokenize,
+    train,
+)
 from qcandle.errors import QcandleError
 
 app = typer.Typer(
-    help="Run, serve, inspect and quantize GGUF models.",
+    help="Run, serve, train, inspect and quantize GGUF models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_USING = (run.run, chat.chat, serve.serve, batch.batch, embed.embed, perplexity.perplexity, bench.bench)
+_USING = (run.run, chat.chat, serve.serve, batch.batch, embed.embed, perplexity.perplexity, bench.bench, train.train)
 for command in (*_USING, inspect.inspect, tokenize.tokenize, rewrite.quantize, rewrite.dequantize, rewrite.edit):
     app.command()(options.flattened(command))
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from qcandle.errors import DivergenceError, InputError
 from qcandle.files import gguf_writer, model_file
 from qcandle.graph.values import Value
 from qcandle.kernels import compiler
-from qcandle.model import _listed
+from qcandle.model import Model, _listed, load
 from qcandle.models.decoder import build
 from qcandle.models.families import read_config
 from qcandle.once import built_once
@@ -34,6 +35,7 @@ from qcandle.training.conversations import conversation_lessons
 from qcandle.training.examples import Example, Lesson, count_targets
 from qcandle.training.parameters import Parameters
 
+USUAL_RANK = 16
 _ADAPTER_LEARNING_RATE = 1e-3
 _FULL_LEARNING_RATE = 1e-4  # llm.c's
 _EPSILON = 1e-8
@@ -52,7 +54,7 @@ class Trainer:
     def __init__(
         self,
         source: str | os.PathLike[str],
-        rank: int | None = 16,
+        rank: int | None = USUAL_RANK,
         alpha: float | None = None,
         targets: Iterable[str] | None = None,
         learning_rate: float | None = None,
@@ -175,6 +177,16 @@ class Trainer:
             shape = self._file.tensors[name].shape if name in self._file.tensors else values.shape
             tensors[name] = Deferred(named("F32"), shape, partial(_stored, values.reshape(shape)))
         return tensors
+
+    def _snapshot(self) -> Model:
+        """The model as it is now, to generate with before the next step."""
+        loading = partial(load, self._path, device=self._device, threads=self._settings.threads, mmap=True)
+        if self._rank is None:
+            return loading(tensors=self._trained())
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            adapter = os.path.join(folder, "adapter.gguf")
+            self.save(adapter)
+            return loading(adapters={adapter: 1.0})
 
     def _lessons(self, examples: Iterable[Example]) -> list[Lesson]:
         lessons = []

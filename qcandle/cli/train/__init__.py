@@ -1,0 +1,42 @@
+"""`qcandle train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from qcandle.cli import console, options
+from qcandle.cli.fingerprint import model_files
+from qcandle.cli.train.flags import Data, Learning, Pace, Watching
+
+
+def train(
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The adapter, or the whole model: GGUF.")],
+    threads: options.Threads = None,
+    quiet: options.Quiet = False,
+    *,
+    data: Data,
+    learning: Learning,
+    pace: Pace,
+    watching: Watching,
+) -> None:
+    """Train a LoRA adapter, or every weight. After Ctrl-C or a kill, the same command goes on where it stopped."""
+    from qcandle.cli.train import outputs, setup
+    from qcandle.cli.train.data_file import DataFile
+    from qcandle.cli.train.display import Display, write_summary
+    from qcandle.cli.train.following import follow
+    from qcandle.cli.train.sampler import sampler
+
+    written = outputs.checked(output, watching.log)
+    files = [DataFile(path) for path in data.paths]
+    with console.Reporter(quiet=quiet) as progress:
+        trainer = setup.new_trainer(model, learning, threads, progress)
+        outputs.check_apart(written, [*data.paths, *model_files(trainer._path)])
+        sample = sampler(trainer, watching, is_plain_text=files[0].is_plain_text, raw=data.raw)
+        run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching)
+        with Display(run, progress, quiet=quiet) as display:
+            follow(run, display, watching.log, sample)
+    trainer.save(output)
+    run.checkpoint.path.unlink(missing_ok=True)
+    write_summary(run.history, output)

@@ -1,0 +1,72 @@
+"""A file of training data. Its lines are checked as it is read, so that a bad one costs no download."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qcandle.cli import console, json_lines
+from qcandle.errors import InputError, QcandleError
+from qcandle.training.data import FIELDS, Encoder, Entry, checked_entry
+from qcandle.training.examples import Lesson
+from qcandle.training.trainer import Trainer
+
+_JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+_WINDOW = 64  # llm.c's
+_LINES_NAMED = 5
+
+
+class DataFile:
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file, so a run could not go on from it")
+        self._path = path
+        lines = json_lines.read_lines(path)
+        if not lines:
+            raise InputError(f"{path} is empty")
+        opening = next(iter(lines.values())).decode("utf-8-sig", "replace").lstrip()
+        self.is_plain_text = path.suffix.lower() not in _JSON_SUFFIXES and not opening.startswith('{"')
+        self._text = console.read_text(path) if self.is_plain_text else ""
+        self._entries: dict[int, Entry] = {}
+        if self.is_plain_text:
+            return
+        if opening.startswith("["):
+            raise InputError(f"{path} begins with an array; it must be JSON Lines, with one object on each line")
+        for number, line in lines.items():
+            with self._naming(number):
+                self._entries[number] = checked_entry(json_lines.parsed(line, FIELDS))
+
+    @contextmanager
+    def _naming(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except QcandleError as error:
+            raise InputError(f"{self._path}, line {number}: {error}") from None
+
+    def examples(self, trainer: Trainer, encoder: Encoder, length: int | None) -> list[list[Lesson]]:
+        context_length = trainer._config.context_length
+        if length and length > context_length:
+            raise InputError(f"--length is {length}, but the context holds {context_length}")
+        if not self.is_plain_text:
+            return self._those_that_fit(trainer, encoder, length or context_length)
+        windows = encoder.windows(self._text, length or min(_WINDOW, context_length))
+        if not windows:
+            raise InputError(f"{self._path} is too short: it takes two tokens, one to read and one to predict")
+        return [[trainer._checked(window)] for window in windows]
+
+    def _those_that_fit(self, trainer: Trainer, encoder: Encoder, length: int) -> list[list[Lesson]]:
+        examples = []
+        overlong = []
+        for number, entry in self._entries.items():
+            with self._naming(number):
+                lessons = encoder.lessons(entry)
+                if any(lesson.length > length for lesson in lessons):
+                    overlong.append(number)
+                else:
+                    examples.append([trainer._checked(lesson) for lesson in lessons])
+        if not examples:
+            raise InputError(f"every example in {self._path} is longer than {length} tokens")
+        if overlong:
+            named = ", ".join(map(str, overlong[:_LINES_NAMED])) + (" and more" if overlong[_LINES_NAMED:] else "")
+            count = f"{len(overlong)} of the {len(self._entries)} examples in {self._path}"
+            console.notice(f"warning: left out {count}, as longer than {length} tokens: line {named}")
+        return examples

@@ -1,0 +1,29 @@
+"""Following a run to its end, or to a stop from which it can go on."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from qcandle.cli.train.display import Display
+from qcandle.cli.train.log import Log
+from qcandle.errors import DivergenceError
+from qcandle.training.run import Run
+
+
+def follow(run: Run, display: Display, log_path: Path | None, sample: Callable[[], str] | None) -> None:
+    log = log_path and Log(log_path, run.history[:-1])
+    try:
+        display.introduce()
+        for record in run.records():
+            if log:
+                log.add(record)
+            display.show()
+            if sample and run.step and run.is_at_milestone and not display.is_quiet:
+                display.say(f"sample: {sample()}")
+    except KeyboardInterrupt:
+        run.save()
+        if run.saved_step:
+            display.say(f"stopped; the same command goes on after step {run.saved_step}, from {run.checkpoint.path}")
+        raise
+    except DivergenceError as error:
+        kept = f"; the checkpoint of step {run.saved_step} is kept in {run.checkpoint.path}" if run.saved_step else ""
+        raise DivergenceError(f"{error}{kept}") from None

@@ -1,0 +1,37 @@
+"""The files that a run writes. What is wrong with them should show before the work, and not after it."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from qcandle.errors import AccessError, InputError, access_error
+
+
+def checkpoint_of(output: Path) -> Path:
+    return Path(f"{output}.checkpoint.safetensors")
+
+
+def checked(output: Path, log: Path | None) -> list[Path]:
+    """All of them, if they can be written."""
+    if output.suffix.lower() == ".safetensors":
+        raise InputError(f"the output is a GGUF file, so it should not be named {output.name}")
+    paths = [output, checkpoint_of(output)]
+    if log is not None:
+        if os.path.realpath(log) in map(os.path.realpath, paths):
+            raise InputError(f"{log} would be written twice; choose another file for the log")
+        paths.append(log)
+    for path in paths:
+        if path.exists() and not path.is_file():
+            raise AccessError(f"cannot write {path}: it is a folder or a device")
+        try:
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise access_error("write", path, error) from None
+    return paths
+
+
+def check_apart(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
+    for output in outputs:
+        if output.exists() and any(map(output.samefile, inputs)):
+            raise InputError(f"{output} is an input; choose another file to write")

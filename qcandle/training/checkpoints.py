@@ -1,0 +1,76 @@
+"""A run's state in a safetensors file.
+
+Its notes give the `format`, its `version`, the `settings` that the run depends on, its `history`, and a `checksum` of
+all else. Each parameter has three tensors: `values.NAME`, and AdamW's `mean.NAME` and `square.NAME`.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from qcandle.backends.learning import Learned
+from qcandle.errors import FormatError, InputError, QcandleError, access_error
+from qcandle.files.safetensors_writer import save_safetensors
+from qcandle.runtime.saving import checksum
+from qcandle.tensor.qtensor import from_array
+
+_FORMAT = "qcandle training checkpoint"
+_VERSION = 1
+_KEPT = "values", "mean", "square"
+_REMEDY = "remove it to begin again"
+
+
+def _arrays(learned: Mapping[str, Learned]) -> dict[str, NDArray[Any]]:
+    return {f"{part}.{name}": getattr(tensor, part) for name, tensor in learned.items() for part in _KEPT}
+
+
+class Checkpoint:
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        """`settings` are JSON. Only a run with the same ones may go on from the file."""
+        self.path = path
+        self._settings = json.loads(json.dumps(settings))
+
+    def save(self, learned: Mapping[str, Learned], history: list[Any]) -> None:
+        arrays = _arrays(learned)
+        facts = {"version": _VERSION, "settings": self._settings, "history": history}
+        notes = {"format": _FORMAT} | {name: json.dumps(fact) for name, fact in facts.items()}
+        notes["checksum"] = checksum(notes, {name: array.view for name, array in arrays.items()})
+        save_safetensors(self.path, {name: from_array(array) for name, array in arrays.items()}, notes)
+
+    def restore(self, learned: Mapping[str, Learned]) -> list[Any]:
+        """Fill the arrays, and return the history."""
+        try:
+            self.path.open("rb").close()  # the library's errors do not give the cause
+            with safe_open(self.path, "numpy") as file:
+                notes = self._checked_notes(file)
+                self._check_settings(json.loads(notes["settings"]))
+                for name, array in _arrays(learned).items():
+                    array[...] = file.get_tensor(name)
+                return list(json.loads(notes["history"]))
+        except QcandleError:
+            raise
+        except OSError as error:
+            raise access_error("read", self.path, error) from None
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise FormatError(f"{self.path} is damaged, or is not a checkpoint ({error}); {_REMEDY}") from None
+
+    def _checked_notes(self, file: Any) -> dict[str, str]:
+        notes = dict(file.metadata() or {})
+        if notes.get("format") != _FORMAT:
+            raise FormatError(f"{self.path} is not a checkpoint; move it, or choose another output")
+        if (version := json.loads(notes["version"])) != _VERSION:
+            raise FormatError(f"{self.path} is of format version {version}, and this qcandle reads {_VERSION}")
+        tensors = {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+        if notes.pop("checksum") != checksum(notes, tensors):
+            raise FormatError(f"{self.path} is damaged: its checksum is wrong; {_REMEDY}")
+        return notes
+
+    def _check_settings(self, theirs: Mapping[str, Any]) -> None:
+        for name in {**self._settings, **theirs}:
+            if theirs.get(name) != self._settings.get(name):
+                raise InputError(f"{self.path} is from a run with another {name}; use the same, or {_REMEDY}")
