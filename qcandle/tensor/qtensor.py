@@ -124,6 +124,10 @@ class QTensor:
     def __reduce__(self) -> tuple[Any, ...]:
         return QTensor, (self.data, str(self._dtype), self._shape)
 
+    def _over(self, floats: NDArray[np.float32]) -> QTensor:
+        """A tensor of this shape, which shows whatever is written to that array."""
+        return QTensor(floats, "F32", self._shape)
+
     def _plain(self) -> NDArray[Any]:
         return self.data.view(self.dtype.block[0].base).reshape(self._shape)
 

@@ -79,7 +79,7 @@ class CpuLearner:
         graphs = _graphs(logits, initial.keys(), quantized if pairs_are_faster() else ())
         self._optimizer = Optimizer(initial, settings.threads)
         self.learned = self._optimizer.learned
-        views = {name: type(t)(self.learned[name].values, "F32", t.shape) for name, t in initial.items()}
+        views = {name: tensor._over(self.learned[name].values) for name, tensor in initial.items()}
         self._weights = LearningWeights(ordered(flattened(graphs)), {**frozen, **views}, self.learned, settings)
         self._parts = {name: TrainingSchedule(outputs, self._weights, settings) for name, outputs in graphs.items()}
         self._rows_in_slice = max(_FEWEST_IN_SLICE, 1 << (_LOGITS_BYTES // (4 * logits.width)).bit_length())
