@@ -10,12 +10,13 @@ import numpy as np
 from qcandle.kernels import target
 from qcandle.kernels.control import loop
 from qcandle.kernels.maths import fma, minimum
-from qcandle.kernels.memory import Int, View, local, span
+from qcandle.kernels.memory import CACHE_LINE, Int, View, local, span
 from qcandle.kernels.packed import transpose_squares
 from qcandle.kernels.vector import Vec, concatenate
 
 TILE = 16  # rows
 _SQUARE = 4  # the side of what is turned at once, since every CPU shuffles cheaply within four lanes
+_AHEAD = 16  # rows. A head's columns lie too far apart for the CPU to fetch them unasked.
 
 
 def _sums_in_registers() -> int:
@@ -72,6 +73,9 @@ class Turned:
         sums = local(np.float32, together, TILE)
         for start in loop(0, count, together):
             rows = [x[minimum(start + row, count - 1)] for row in range(together)]
+            for column in loop(0, self._size, CACHE_LINE // x.dtype.itemsize):
+                for row in range(together):
+                    x.at(start + row + _AHEAD, column).prefetch()
             for row in range(together):
                 sums[row, :] = 0.0
             _add_products(sums, lambda row, dimension: rows[row][dimension], self._numbers, self._size)

@@ -16,7 +16,7 @@ from qcandle.kernels.maths import maximum, minimum
 from qcandle.kernels.memory import View, local
 from qcandle.kernels.vector import Vec
 
-BLOCK = 64  # rows
+BLOCK = 32  # rows, few enough that all the products of a block work in the first level of cache
 
 
 class Sight(NamedTuple):
