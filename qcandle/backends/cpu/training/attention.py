@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qcandle.backends.cpu.layers.lanes import TILE, Turned
 from qcandle.backends.cpu.plan import Plan
 from qcandle.backends.cpu.products.activations import token_units, unit_tokens
-from qcandle.backends.cpu.training.lanes import TILE, Turned
 from qcandle.backends.cpu.training.sight import BLOCK, Sight, tile_units, unit_tiles
 from qcandle.graph.operations import Attend
 from qcandle.integers import round_up

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcandle.backends.cpu.training.lanes import TILE
+from qcandle.backends.cpu.layers.lanes import TILE
 from qcandle.integers import ceil_div
 from qcandle.kernels.arguments import Indices, Integer
 from qcandle.kernels.control import loop, when
