@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from qcandle.integers import round_up
 from qcandle.kernels import target
 from qcandle.kernels.control import loop
 from qcandle.kernels.maths import fma, minimum
@@ -37,25 +38,25 @@ class Turned:
     Arrays begin at the head's first column. A few columns past its last are read, which `new_rows` allows.
     """
 
-    def __init__(self, size: Vec, room: int) -> None:
+    def __init__(self, size: Int, room: int) -> None:
         self._size = size
-        self._numbers = local(np.float32, room, TILE)
+        self._numbers = local(np.float32, round_up(room, _sums_in_registers()), TILE)
 
     def clear(self) -> None:
         for start in loop(0, self._size, _sums_in_registers()):
             for offset in range(_sums_in_registers()):
                 self._numbers[start + offset, :] = 0.0
 
-    def read(self, x: View, rows: View) -> None:
+    def read(self, x: View, rows: View, factors: Vec | float = 1.0) -> None:
         """`rows` has a row of `x` for each lane."""
         for start in loop(0, self._size, _SQUARE):
             pieces = [x[rows[lane], span(start, _SQUARE)] for lane in range(TILE)]
             squares = [concatenate(pieces[offset::_SQUARE]) for offset in range(_SQUARE)]
             for offset, dimension in enumerate(transpose_squares(squares)):
-                self._numbers[start + offset, :] = dimension
+                self._numbers[start + offset, :] = dimension * factors
 
     def write(self, out: View, rows: View, factors: Vec | float = 1.0) -> None:
-        """Not a column too many, since the next belongs to another thread."""
+        """Lanes of the same row must agree. Not a column too many is written: the next is another thread's."""
         in_squares = self._size // _SQUARE * _SQUARE
         for start in loop(0, in_squares, _SQUARE):
             squares = [self._numbers[start + offset, :] * factors for offset in range(_SQUARE)]
