@@ -43,6 +43,21 @@ class Weight:
 
         return cls(dtype, shape, load)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Weight"], axis: int = 0) -> "Weight":
+        """End to end, in float32."""
+        lengths = [part.shape[axis] for part in parts]
+        shape = list(parts[0].shape)
+        shape[axis] = sum(lengths)
+
+        def load() -> NDArray[Any]:
+            whole = np.empty(shape, np.float32)
+            for place, part in zip(np.split(whole, np.cumsum(lengths[:-1]), axis), parts, strict=True):
+                place[...] = part.load()
+            return whole
+
+        return cls("F32", tuple(shape), load)
+
     def check_unquantized(self, name: str) -> None:
         if self.dtype not in DTYPES:
             raise FormatError(f"cannot convert the {self.dtype} tensor {name!r}: only unquantized checkpoints can be")
@@ -50,6 +65,11 @@ class Weight:
     def mapped(self, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Weight":
         """Other values, computed and kept in float32."""
         return Weight("F32", self.shape, lambda: np.asarray(function(self.load().astype(np.float32)), np.float32))
+
+    def scaled(self, factors: NDArray[Any]) -> "Weight":
+        """Each index of the first axis by its own factor."""
+        column = factors.astype(np.float32).reshape(-1, *[1] * (len(self.shape) - 1))
+        return self.mapped(lambda values: np.multiply(values, column, out=values))
 
     def reshaped(self, *shape: int) -> "Weight":
         if prod(shape) != prod(self.shape):

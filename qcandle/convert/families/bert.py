@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from qcandle.convert.families import parts
 from qcandle.convert.rotary import translate_rope
 from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Pooling, Translation, change
+from qcandle.convert.weights import Weight
 from qcandle.text.vocabulary import PREFIX
 
 _EMBEDDINGS = {
@@ -71,6 +74,8 @@ def _encoder(architecture: str, config: Settings, names: dict[str, str]) -> Tran
         unused=f"{_FOR_TRAINING}|{_POOLER}",
         is_tied=True,
         other_keys={PREFIX + "token_type_count": config.count("type_vocab_size", 2)},
+        root="bert.",
+        layers="encoder.layer",
     )
 
 
@@ -103,9 +108,13 @@ def roberta(config: Settings) -> Translation:
     """Its positions count from just after the id of its padding token."""
     first = config.count("pad_token_id", 1, least=0) + 1
     positions = range(first, config.count("max_position_embeddings", 512, least=first + 1))
-    from_first = change("^position_embd", lambda table: table.taken(positions))
+
+    def with_unused_rows(table: Weight) -> Weight:
+        return Weight.joined([Weight.of(np.zeros((first, table.shape[1]))), table])
+
+    from_first = change("^position_embd", lambda table: table.taken(positions), with_unused_rows)
     translation = _bert(config, {"classifier.dense": "cls", "classifier.out_proj": "cls.output"})
-    return translation.extended({"context_length": len(positions)}, edits=[from_first])
+    return translation.extended({"context_length": len(positions)}, edits=[from_first], root="roberta.")
 
 
 def nomic_bert(config: Settings) -> Translation:
@@ -122,6 +131,6 @@ def nomic_bert(config: Settings) -> Translation:
         config.only(key, [False])
     config = config.with_defaults(**{ours: config.values.get(own) for ours, own in _NOMICS_OWN_KEYS.items()})
     config = config.with_defaults(max_position_embeddings=2048, rope_theta=1000.0)
-    names = {name: ours for name, ours in parts.NAMES.items() if "_proj" in name} | _NOMIC | _NOMIC_IN_TRANSFORMERS
+    names = {name: ours for name, ours in parts.NAMES.items() if "_proj" in name} | _NOMIC_IN_TRANSFORMERS | _NOMIC
     rope, _ = translate_rope(config, parts.head_size(config), kinds=["default", "dynamic"])
-    return _encoder("nomic-bert", config, names).extended(rope)
+    return _encoder("nomic-bert", config, names).extended(rope, root="", layers="encoder.layers")

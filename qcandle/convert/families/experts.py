@@ -42,11 +42,10 @@ def stack(count: int) -> Edit:
             kept[name] = Weight.stacked([group[index] for index in range(count)])
         return kept
 
-    return stacked
+    return Edit(stacked)
 
 
-def split_gates(weights: Weights) -> Weights:
-    """Where a gate's rows lie above those of the product that it gates."""
+def _split(weights: Weights) -> Weights:
     split = Weights()
     for name, weight in weights.items():
         if "ffn_gate_up" not in name:
@@ -56,3 +55,18 @@ def split_gates(weights: Weights) -> Weights:
         split[name.replace("gate_up", "gate")] = weight.taken(range(rows // 2), axis=-2)
         split[name.replace("gate_up", "up")] = weight.taken(range(rows // 2, rows), axis=-2)
     return split
+
+
+def split_gates(*suffixes: str) -> Edit:
+    """Where a gate's rows lie above those of the product that it gates, in the networks whose names end so."""
+    gates = tuple(f".ffn_gate{suffix}.weight" for suffix in suffixes)
+
+    def joined(weights: Weights) -> Weights:
+        kept = dict(weights)
+        for name in weights:
+            if name.endswith(gates):
+                halves = [kept.pop(name), kept.pop(name.replace("gate", "up"))]
+                kept[name.replace("gate", "gate_up")] = Weight.joined(halves, axis=-2)
+        return kept
+
+    return Edit(_split, joined)

@@ -5,7 +5,7 @@ from typing import Any
 from qcandle.convert.families import parts
 from qcandle.convert.rotary import translate_rope
 from qcandle.convert.settings import Settings
-from qcandle.convert.translation import Translation, change
+from qcandle.convert.translation import Translation, change_values
 
 NAMES = parts.NAMES | {
     "post_attention_layernorm": "post_attention_norm",
@@ -56,6 +56,6 @@ def gemma3(config: Settings) -> Translation:
         size = keys["embedding_length"] // keys["attention.head_count"]
     # GGUF has no key for the scale of the queries: readers assume that size. Their norm makes up any difference.
     factor = (size / config.number("query_pre_attn_scalar", 256)) ** 0.5
-    rescale = change(r"\.attn_q_norm\.", lambda weight: weight.mapped(lambda gains: gains * factor))
+    rescale = change_values(r"\.attn_q_norm\.", lambda gains: gains * factor, lambda gains: gains / factor)
     edits = [parts.add_one(r"norm\.weight"), rescale]
     return Translation("gemma-embedding" if is_encoder else "gemma3", keys, NAMES, edits, is_tied=True)

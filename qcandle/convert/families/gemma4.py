@@ -5,7 +5,7 @@ from typing import Any
 from qcandle.convert.families import experts, gemma, parts
 from qcandle.convert.rotary import translate_proportional_rope
 from qcandle.convert.settings import Settings
-from qcandle.convert.translation import Translation, add, drop
+from qcandle.convert.translation import Edit, Translation, add, drop, unchanged
 
 _NAMES = gemma.NAMES | {
     "layer_scalar": "layer_output_scale.weight",
@@ -87,7 +87,8 @@ def gemma4(config: Settings) -> Translation:
         counts = experts.counts(config, "num_experts", "top_k_experts")
         counts["expert_feed_forward_length"] = config.count("moe_intermediate_size")
         names = _EXPERTS | experts.names("experts")
-        translation = translation.extended(counts, names, [experts.stack(counts["expert_count"])])
+        either_way = Edit(unchanged, experts.split_gates("_exps").undo)  # GGUF may have the gates apart, or not
+        translation = translation.extended(counts, names, [experts.stack(counts["expert_count"]), either_way])
     return _sharing_caches(translation, config, is_local)
 
 

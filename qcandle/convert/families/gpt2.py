@@ -1,10 +1,8 @@
 """GPT-2."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from qcandle.convert.families import parts
 from qcandle.convert.settings import Settings
@@ -24,11 +22,20 @@ _NAMES = {
     "mlp.c_fc": "ffn_up",
     "mlp.c_proj": "ffn_down",
 }
+USUAL_SCALING = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 
 
-def _scale_queries(factor: float, fused: NDArray[np.float32]) -> NDArray[np.float32]:
-    fused[: len(fused) // 3] *= factor
-    return fused
+def _transposed(weight: Weight) -> Weight:
+    return weight.transposed()
+
+
+def _scale_queries(layer: int, factor: float) -> Edit:
+    def scaled(fused: Weight, by: float) -> Weight:
+        rows = fused.shape[0]
+        return fused.scaled(np.where(np.arange(rows) < rows // 3, by, 1.0))
+
+    pattern = rf"^blk\.{layer}\.attn_qkv\."
+    return change(pattern, lambda fused: scaled(fused, factor), lambda fused: scaled(fused, 1 / factor))
 
 
 def _query_factors(config: Settings, layers: int, head_size: int) -> Iterator[Edit]:
@@ -38,8 +45,7 @@ def _query_factors(config: Settings, layers: int, head_size: int) -> Iterator[Ed
     for layer in range(layers):
         factor = common / (layer + 1) if is_by_layer else common
         if factor != 1:
-            scaled = partial(Weight.mapped, function=partial(_scale_queries, factor))
-            yield change(rf"^blk\.{layer}\.attn_qkv\.", scaled)
+            yield _scale_queries(layer, factor)
 
 
 def gpt2(config: Settings) -> Translation:
@@ -58,6 +64,10 @@ def gpt2(config: Settings) -> Translation:
         "attention.head_count": heads,
         "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", 1e-5),
     }
-    transpose = change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", Weight.transposed)
+    for key, usual in USUAL_SCALING.items():  # an adapter's queries will need the same factors
+        if config.get(key, bool, usual) != usual:
+            keys[f"folded.{key}"] = not usual
+    transpose = change(r"\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight", _transposed, _transposed)
     edits = [transpose, *_query_factors(config, layers, width // heads)]
-    return Translation("gpt2", keys, _NAMES, edits, unused=r"\.attn\.(masked_)?bias$", is_tied=True)
+    masks = r"\.attn\.(masked_)?bias$"
+    return Translation("gpt2", keys, _NAMES, edits, unused=masks, is_tied=True, root="transformer.", layers="h")

@@ -1,6 +1,6 @@
 """Granite: a Llama, with experts or without, and four constant factors. From version 4 on, it may be a hybrid."""
 
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from qcandle.convert.families import experts, parts
 from qcandle.convert.families.llama import llama
 from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Translation, change
+from qcandle.convert.weights import Weight
 from qcandle.models.keys import MAX_CONVOLUTION
 
 _FACTORS = {
@@ -44,8 +45,18 @@ def granite_moe(config: Settings) -> Translation:
     keys = experts.counts(config, "num_local_experts")
     if shared := config.count("shared_intermediate_size", 0, least=0):
         keys["expert_shared_feed_forward_length"] = shared
-    edits = [experts.stack(keys["expert_count"]), experts.split_gates]
+    edits = [experts.stack(keys["expert_count"]), experts.split_gates("_exps", "_shexp")]
     return granite(config).extended(keys, _EXPERTS | _SHARED_EXPERT, edits, architecture="granitemoe")
+
+
+def with_shared_network(translation: Translation) -> Translation:
+    """Without experts, Granite 4 calls its one feed-forward network shared."""
+    names = {name: ours.removesuffix("_shexp") for name, ours in _SHARED_EXPERT.items()}
+    return translation.extended(names=names, edits=[experts.split_gates("")])
+
+
+def _as_vector(weight: Weight) -> Weight:
+    return weight.reshaped(prod(weight.shape))
 
 
 def _with_state_space(translation: Translation, config: Settings, is_recurrent: list[bool]) -> Translation:
@@ -68,20 +79,19 @@ def _with_state_space(translation: Translation, config: Settings, is_recurrent: 
     }
     edits = [
         *parts.recurrence(length),
-        change(r"\.ssm_[ad]$", lambda of_heads: of_heads.mapped(np.asarray).reshaped(of_heads.shape[0], 1)),
-        change(r"\.ssm_norm\.", lambda weight: weight.reshaped(groups, width // groups)),
+        change(r"\.ssm_[ad]$", lambda of_heads: of_heads.mapped(np.asarray).reshaped(of_heads.shape[0], 1), _as_vector),
+        change(r"\.ssm_norm\.", lambda weight: weight.reshaped(groups, width // groups), _as_vector),
     ]
     return translation.extended(keys, _STATE_SPACE, edits, architecture="granitehybrid")
 
 
 def granite4(config: Settings) -> Translation:
-    """Any of its layers may be recurrent. Without experts, it calls its one feed-forward network shared."""
+    """Any of its layers may be recurrent."""
     if config.count("num_local_experts", 8, least=0):
         translation = granite_moe(config.with_defaults(num_local_experts=8, shared_intermediate_size=1024))
     else:
         keys = {"feed_forward_length": config.count("shared_intermediate_size", 1024)}
-        names = {name: ours.removesuffix("_shexp") for name, ours in _SHARED_EXPERT.items()}
-        translation = granite(config).extended(keys, names, [experts.split_gates])
+        translation = with_shared_network(granite(config).extended(keys))
     has_rope = config.get("position_embedding_type", str, None) == "rope"
     translation = translation.extended({"rope.scaling.finetuned": has_rope})  # which is what llama.cpp reads it as
     is_recurrent = parts.layers_of(parts.RECURRENT, config, [True] * parts.layer_count(config))

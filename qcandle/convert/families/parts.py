@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qcandle.convert.settings import Settings
-from qcandle.convert.translation import Edit, change
+from qcandle.convert.translation import Edit, change, change_values
 from qcandle.convert.weights import Weight, Weights
 from qcandle.errors import FormatError
 from qcandle.models.keys import MAX_HEAD_SIZE, MAX_LAYERS
@@ -95,24 +96,39 @@ def adjacent_pairs(config: Settings) -> Edit:
     """transformers rotates a head's two halves together; a GGUF Llama rotates neighbouring rows."""
     size = head_size(config)
 
-    def interleaved(weight: Weight) -> Weight:
+    def order(weight: Weight) -> NDArray[Any]:
         if weight.shape[0] % size:
             raise FormatError(f"it does not hold whole heads of {size}")
-        return weight.reordered(np.arange(weight.shape[0]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
+        return np.arange(weight.shape[0]).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
 
-    return change(r"\.attn_[qk]\.", interleaved)
+    return change(
+        r"\.attn_[qk]\.",
+        lambda weight: weight.reordered(order(weight)),
+        lambda weight: weight.reordered(np.argsort(order(weight))),
+    )
 
 
 def add_one(pattern: str) -> Edit:
     """To the weights of norms that multiply by 1 + weight."""
-    return change(pattern, lambda weight: weight.mapped(lambda values: 1 + values))
+    return change_values(pattern, lambda values: 1 + values, lambda values: values - 1)
+
+
+def _logarithms(rates: NDArray[np.float32]) -> NDArray[np.float32]:
+    if (rates > 0).any():
+        raise FormatError("an ssm_a is above 0, and transformers keeps only the logarithm of its negative")
+    with np.errstate(divide="ignore"):
+        return np.log(-rates)
 
 
 def recurrence(convolution_length: int) -> list[Edit]:
     """GGUF has a convolution's taps as a matrix, and the rates of decay themselves in place of their logarithms."""
     return [
-        change(r"\.ssm_conv1d\.weight", lambda taps: taps.reshaped(taps.shape[0], convolution_length)),
-        change(r"\.ssm_a$", lambda logarithms: logarithms.mapped(lambda values: -np.exp(values))),
+        change(
+            r"\.ssm_conv1d\.weight",
+            lambda taps: taps.reshaped(taps.shape[0], convolution_length),
+            lambda taps: taps.reshaped(taps.shape[0], 1, convolution_length),
+        ),
+        change_values(r"\.ssm_a$", lambda logarithms: -np.exp(logarithms), _logarithms),
     ]
 
 
@@ -125,4 +141,4 @@ def no_denied_biases(config: Settings) -> Edit:
                 raise config.refusal(key, "but the checkpoint has such biases")
         return weights
 
-    return checked
+    return Edit(checked)

@@ -31,7 +31,7 @@ def with_experts(translation: Translation, config: Settings) -> Translation:
     keys = experts.counts(config, "num_local_experts" if "num_local_experts" in config.values else "num_experts")
     keys["expert_feed_forward_length"] = config.count("moe_intermediate_size")
     names = experts.names("mlp.experts") | {"mlp.gate": "ffn_gate_inp"}
-    return translation.extended(keys, names, [experts.stack(keys["expert_count"]), experts.split_gates])
+    return translation.extended(keys, names, [experts.stack(keys["expert_count"]), experts.split_gates("_exps")])
 
 
 def qwen3_moe(config: Settings) -> Translation:

@@ -9,7 +9,7 @@ from qcandle.convert.families import parts
 from qcandle.convert.families.qwen import with_experts
 from qcandle.convert.rotary import rope_settings, translate_rope
 from qcandle.convert.settings import Settings
-from qcandle.convert.translation import Edit, Translation, change
+from qcandle.convert.translation import Edit, Translation, reorder
 from qcandle.models.keys import MAX_CONVOLUTION, MAX_HEAD_SIZE
 
 _NAMES = parts.NAMES | {
@@ -61,10 +61,10 @@ def _deal_value_heads(key_heads: int, heads: int, size: int) -> list[Edit]:
     before_values = 2 * key_heads * size
     after_queries_and_keys = np.concatenate([np.arange(before_values), before_values + order(size)])
     return [
-        change(r"\.(attn_qkv|ssm_conv1d)\.", lambda weight: weight.reordered(after_queries_and_keys)),
-        change(r"\.attn_gate\.", lambda weight: weight.reordered(order(size))),
-        change(r"\.ssm_(alpha|beta|dt|a)\b", lambda weight: weight.reordered(order(1))),
-        change(r"\.ssm_out\.weight", lambda weight: weight.reordered(order(size), axis=1)),
+        reorder(r"\.(attn_qkv|ssm_conv1d)\.", after_queries_and_keys),
+        reorder(r"\.attn_gate\.", order(size)),
+        reorder(r"\.ssm_(alpha|beta|dt|a)\b", order(1)),
+        reorder(r"\.ssm_out\.weight", order(size), axis=1),
     ]
 
 
