@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qcandle.backends.interface import Settings
+from qcandle.convert.adapters import locate_adapters, open_adapter
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
 from qcandle.devices import cache_type_named, device_named
@@ -261,7 +262,8 @@ def load(
     """`source` is a GGUF or GGML file, a folder of safetensors, or a name on the Hugging Face hub.
 
     `device` is "cpu", or "numba" for plain kernels in float64.
-    `metadata` and `tensors` are merged over the file's, and None removes an entry. `adapters` maps paths to scales.
+    `metadata` and `tensors` are merged over the file's, and None removes an entry.
+    `adapters` maps GGUF files, PEFT folders or hub names to scales.
     A `cache_type` of "Q8_0" halves the memory of keys and values.
     """
     compile_graph = device_named(device)
@@ -270,6 +272,7 @@ def load(
     progress = progress or silent
     if not all(isinstance(given, Mapping | None) for given in (metadata, tensors, adapters)):
         raise InputError("metadata, tensors and adapters are dictionaries")
+    located = locate_adapters(adapters or {}, progress)
     with compiler.reporting(progress), model_file.open(resolve(source, progress, threads)) as file:
         keys = {**file.metadata, **{key: as_stored(value) for key, value in (metadata or {}).items()}}
         keys = {key: value for key, value in keys.items() if value is not None}
@@ -277,5 +280,6 @@ def load(
         stored = {
             name: t if isinstance(t, QTensor) else from_array(np.array(t)) for name, t in given.items() if t is not None
         }
-        runner = load_runner(keys, stored, adapters or {}, compile_graph, Settings(threads, mmap, progress, cache_type))
+        opened = [open_adapter(path, scale, keys, stored) for path, scale in located]
+        runner = load_runner(keys, stored, opened, compile_graph, Settings(threads, mmap, progress, cache_type))
         return Model(keys, runner, device)

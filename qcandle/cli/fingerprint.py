@@ -9,6 +9,7 @@ from typing import Any
 
 from qcandle.cli import options
 from qcandle.errors import access_error
+from qcandle.progress import silent
 
 _CHANGE_NO_ANSWER = ("threads", "mmap", "speculate")
 
@@ -42,6 +43,8 @@ def fingerprint(
 
     Defaults are left out, so that a release with one more flag can go on with an older one's output.
     """
+    from qcandle.convert.adapters import adapter_files
+
     given = {
         field.name: getattr(group, field.name)
         for group in (loading, generating)
@@ -49,7 +52,8 @@ def fingerprint(
         if field.name not in _CHANGE_NO_ANSWER and getattr(group, field.name) != field.default
     }
     if loading.lora:
-        given["lora"] = [(contents([path]), scale) for path, scale in map(options._adapter, loading.lora)]
+        scales = options.adapter_scales(loading.lora)
+        given["lora"] = [(contents(adapter_files(source, silent)), scale) for source, scale in scales.items()]
     flags = {flag(name): value for name, value in {**given, **read}.items()}
     settings = {"model": contents(model_files(model)), **flags}
     return {

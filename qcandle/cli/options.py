@@ -27,6 +27,12 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Nothing on standard error 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a metadata key. May be repeated.")]
 ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="Use this Jinja file as the chat template.")]
+Lora = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ADAPTER[:SCALE]", help="A LoRA adapter: a GGUF file, a PEFT folder or a hub name. May be repeated."
+    ),
+]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
 ContextLength = Annotated[int | None, Option("--context-length", "-c", min=2, help="Default: the model's own.")]
@@ -45,6 +51,14 @@ def _adapter(text: str) -> tuple[str, float]:
     return (path, number) if path and isinstance(number, int | float) and not os.path.exists(text) else (text, 1.0)
 
 
+def adapter_scales(lora: list[str] | None) -> dict[str, float]:
+    """An adapter that is named twice counts twice."""
+    scales: dict[str, float] = {}
+    for source, scale in map(_adapter, lora or []):
+        scales[source] = scales.get(source, 0) + scale
+    return scales
+
+
 @dataclasses.dataclass
 class Loading:
     device: Annotated[str, Option(help="cpu, or numba: plain kernels in float64, exact and slower.")] = "cpu"
@@ -52,23 +66,25 @@ class Loading:
     mmap: Annotated[bool, Option("--mmap", help="Run from the file's pages: slower, but it may exceed memory.")] = False
     set_: Set = None
     chat_template: ChatTemplate = None
-    lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="A LoRA adapter. May be repeated.")] = None
+    lora: Lora = None
     cache_type: Annotated[
         str, Option(metavar="TYPE", parser=str.upper, help="Of keys and values: F16, or Q8_0 for half the memory.")
     ] = "F16"
 
     def load(self, source: str | Path, progress: Progress) -> "qcandle.Model":
+        from qcandle.convert.adapters import locate_adapters
         from qcandle.convert.sources import resolve
         from qcandle.cores import thread_count
         from qcandle.devices import cache_type_named, device_named
 
         device_named(self.device)  # a mistyped name should not cost a download
         cache_type_named(self.cache_type, self.device)
+        adapters = adapter_scales(self.lora)
+        locate_adapters(adapters, progress)
         path = resolve(source, progress, thread_count(self.threads))
         changes = settings.metadata_changes(
             qcandle.open(path).metadata if self.set_ else {}, self.set_, self.chat_template
         )
-        adapters = dict(map(_adapter, self.lora or []))
         return qcandle.load(
             path,
             device=self.device,

@@ -1,13 +1,16 @@
-"""Choosing a model among the files of a repository or a folder."""
+"""Choosing a model or an adapter among the files of a repository or a folder."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from qcandle.convert import layout
 from qcandle.convert.recipes import recipe_named
-from qcandle.errors import InputError, MissingError
+from qcandle.errors import FormatError, InputError, MissingError
 from qcandle.files.shards import SHARD_NAME, shard_names
+
+# From a listing, a selector, and a name for the place that was listed, to the files that are needed.
+Chooser = Callable[[Collection[str], str | None, object], list[str]]
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")
 ORIGINAL_TAGS = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M")
@@ -64,7 +67,27 @@ def choose(files: Collection[str], selector: str | None, owner: object, tags: Se
         return models[matching[0]]
     if matching:
         raise InputError(f"{owner} has several such files; name one of them: {', '.join(matching)}")
+    if layout.ADAPTER_CONFIG in files and not models:
+        raise FormatError(f"{owner} is a LoRA adapter, not a model: name its base model, and give it as --lora")
     offer = f"; it has {', '.join(models)}" if models else ""
     raise MissingError(
         f"{owner} has no {f'file that matches {selector!r}' if selector else 'GGUF or safetensors'}{offer}"
     )
+
+
+def choose_adapter(files: Collection[str], selector: str | None, owner: object) -> list[str]:
+    """PEFT's config and weights, or else a GGUF file. A selector is a subfolder, a file or a tag."""
+    folder = f"{selector.rstrip('/')}/" if selector else ""
+    peft = [folder + layout.ADAPTER_CONFIG, folder + layout.ADAPTER_WEIGHTS]
+    missing = [file for file in peft if file not in files]
+    if not missing:
+        return peft
+    if ggufs := [file for file in files if file.lower().endswith(".gguf")]:
+        return choose(ggufs, selector, owner, tags=())  # several are listed, since some may be whole models
+    if folder + layout.ADAPTER_PICKLE in files:
+        raise FormatError(
+            f"{owner} has only {layout.ADAPTER_PICKLE}, a pickle, which could run code; save it again as safetensors"
+        )
+    if layout.is_checkpoint(files):
+        raise FormatError(f"{owner} is a whole model, not a LoRA adapter")
+    raise MissingError(f"{owner} is no LoRA adapter: it has no {missing[0]}, and no GGUF file")

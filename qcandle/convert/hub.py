@@ -5,13 +5,13 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from qcandle.convert import layout
-from qcandle.convert.choosing import USUAL_TAGS, choose
+from qcandle.convert.choosing import Chooser
 from qcandle.convert.settings import Settings
 from qcandle.errors import AccessError, MissingError, QcandleError
 from qcandle.progress import Progress
@@ -112,30 +112,30 @@ def _entry(snapshot: Path, files: list[str]) -> Path:
     return snapshot if layout.is_checkpoint(files) else snapshot / files[0]
 
 
-def _if_complete(name: HubName, snapshot: Path, listing: Collection[str], tags: Sequence[str]) -> Path | None:
+def _if_complete(name: HubName, snapshot: Path, listing: Collection[str], choose: Chooser) -> Path | None:
     with suppress(QcandleError):
-        files = choose(listing, name.selector, name.repository, tags)
+        files = choose(listing, name.selector, name.repository)
         needed = files + layout.weight_files(snapshot) if layout.is_checkpoint(files) else files
         if all((snapshot / file).is_file() for file in needed):
             return _entry(snapshot, files)
     return None
 
 
-def _cached(name: HubName, snapshot: Path, tags: Sequence[str]) -> Path | None:
+def _cached(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """Only the repository's whole listing shows that a tag is ambiguous, or that a file is still to come."""
     if name.selector and (snapshot / name.selector).is_file() and name.selector.lower().endswith(".gguf"):
-        return _if_complete(name, snapshot, [name.selector], tags)
-    return _if_complete(name, snapshot, _kept_listing(snapshot), tags)
+        return _if_complete(name, snapshot, [name.selector], choose)
+    return _if_complete(name, snapshot, _kept_listing(snapshot), choose)
 
 
-def _best_at_hand(name: HubName, snapshot: Path, tags: Sequence[str]) -> Path | None:
+def _best_at_hand(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """When the hub cannot be asked."""
     if listing := _kept_listing(snapshot):  # this file nearly always repeats what the tokenizer's others say
-        return _if_complete(name, snapshot, set(listing) - {"added_tokens.json"}, tags)
+        return _if_complete(name, snapshot, set(listing) - {"added_tokens.json"}, choose)
     if name.selector and not _TYPE_TAG.fullmatch(name.selector):  # it could be the end of another, as in I-Compact
         return None
     present = _present(snapshot)
-    found = _if_complete(name, snapshot, present, tags)
+    found = _if_complete(name, snapshot, present, choose)
     if found == snapshot and (layout.CONFIG not in present or present.isdisjoint(layout.TOKENIZERS)):
         return None
     return found
@@ -172,22 +172,22 @@ def _listing(name: HubName) -> list[str]:
     return [file.rfilename for file in found.siblings or []]
 
 
-def fetch(name: HubName, progress: Progress, tags: Sequence[str] = USUAL_TAGS) -> Path:
-    """A GGUF file, or a folder of safetensors. If it is known to be all in the cache, no request is made."""
+def fetch(name: HubName, progress: Progress, choose: Chooser) -> Path:
+    """A folder of safetensors, or else the first file. If all is known to be in the cache, no request is made."""
     snapshot = _snapshot(name)
-    if snapshot and (cached := _cached(name, snapshot, tags)):
+    if snapshot and (cached := _cached(name, snapshot, choose)):
         return cached
     try:
         listing = _listing(name)
     except AccessError:
-        if not (found := snapshot and _best_at_hand(name, snapshot, tags)):
+        if not (found := snapshot and _best_at_hand(name, snapshot, choose)):
             raise
         warnings.warn(f"the hub cannot be asked what else {name.repository} has; using {found}", stacklevel=2)
         return found
 
     from qcandle.convert.families import translate
 
-    files = choose(listing, name.selector, name.repository, tags)
+    files = choose(listing, name.selector, name.repository)
     for file in files:
         snapshot = _download(name, file, progress)
         _write_note(_note_path("listings", str(snapshot)), listing)

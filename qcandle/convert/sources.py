@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from qcandle.convert import hub, layout
@@ -14,7 +15,7 @@ from qcandle.progress import Progress
 from qcandle.storage import cache_folder
 
 Source = str | os.PathLike[str]
-_CONVERSION_VERSION = 6  # raise it when the same folder must give another file
+_CONVERSION_VERSION = 7  # raise it when the same folder must give another file
 _USUAL = "usual"  # in place of a recipe's name
 
 
@@ -22,7 +23,7 @@ def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Pa
     """A file or a folder of safetensors, and the tag that came with its name."""
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):
-        return hub.fetch(name, progress, tags), name.selector
+        return hub.fetch(name, progress, partial(choose, tags=tags)), name.selector
     if os.path.isdir(path):
         try:
             first = choose(os.listdir(path), None, path, tags)[0]

@@ -1,77 +1,118 @@
-"""LoRA adapters in llama.cpp's GGUF format."""
+"""LoRA adapters: llama.cpp's GGUF format, and what several of them do to a model together."""
 
-from collections.abc import Mapping
-from math import isfinite
-from numbers import Real
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.errors import FormatError, InputError
+from qcandle.errors import FormatError
 from qcandle.files import model_file
 from qcandle.files.values import setting
 from qcandle.tensor.qtensor import QTensor, from_array
 
-_TOKENS = "token_embd.weight"  # its factors are stored as (tokens, rank) and (width, rank)
+TOKENS = "token_embd.weight"  # the factors of a table whose name ends so are stored as (tokens, rank) and (width, rank)
+HEAD = "output.weight"
 
 
 class Factors(NamedTuple):
-    """The update is `b @ a`. Several adapters of one tensor are laid side by side along the rank."""
+    """The update is `b @ a`."""
 
     a: NDArray[Any]  # (rank, columns)
     b: NDArray[np.float32]  # (rows, rank), scaled
 
+    def scaled(self, scale: float) -> "Factors":
+        return Factors(self.a, self.b * np.float32(scale))
 
-def _factors(
-    name: str, parts: Mapping[str, QTensor], base: Mapping[str, QTensor], alpha: float, scale: float
-) -> Factors:
+
+def side_by_side(parts: Sequence[Factors]) -> Factors:
+    """The sum of several updates, whose ranks add up."""
+    return Factors(np.vstack([part.a for part in parts]), np.hstack([part.b for part in parts]))
+
+
+class Adapter(NamedTuple):
+    path: Path
+    scale: float
+    updates: Mapping[str, Factors]  # with the scale in them
+    norms: Mapping[str, NDArray[np.float32]]  # whole, as they were after training
+
+
+class Changes(NamedTuple):
+    """What all adapters together do to a model, by the names of its tensors."""
+
+    updates: dict[str, Factors]
+    norms: dict[str, NDArray[np.float32]]  # to put in place of the model's
+
+    def within(self, names: Collection[str]) -> "Changes":
+        updates = {name: factors for name, factors in self.updates.items() if name in names}
+        return Changes(updates, {name: vector for name, vector in self.norms.items() if name in names})
+
+    def tensors(self) -> dict[str, QTensor]:
+        """As a file names and stores them."""
+        arrays = dict(self.norms)
+        for name, (a, b) in self.updates.items():
+            arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, a.T) if name.endswith(TOKENS) else (a, b)
+        return {name: from_array(array) for name, array in arrays.items()}
+
+
+def _factors(name: str, parts: Mapping[str, QTensor], alpha: float, scale: float) -> Factors:
     if f"{name}.lora_a" not in parts or f"{name}.lora_b" not in parts:
         raise FormatError(f"has only one of the two factors for {name!r}")
-    if name not in base or len(base[name].shape) != 2:
-        raise FormatError(f"adapts {name!r}, which is no plain matrix of this model")
     a, b = (parts[f"{name}.lora_{side}"].dequantize() for side in "ab")
-    if name == _TOKENS:
+    if name.endswith(TOKENS):
         a, b = b.T, a
-    if a.ndim != 2 or b.ndim != 2 or not len(a) or len(a) != b.shape[1] or (len(b), a.shape[1]) != base[name].shape:
-        raise FormatError(f"does not fit {name!r}: its factors are {b.shape} and {a.shape}, for {base[name].shape}")
+    if a.ndim != 2 or b.ndim != 2:
+        raise FormatError(f"adapts {name!r}, which is no plain matrix of this model")
+    if not len(a) or len(a) != b.shape[1]:
+        raise FormatError(f"does not fit {name!r}: its factors are {b.shape} and {a.shape}")
     a = a.astype(np.float16) if {parts[f"{name}.lora_{side}"].dtype for side in "ab"} == {"F16"} else a
-    return Factors(a, b * np.float32(scale * alpha / len(a) if alpha else scale))
+    return Factors(a, b).scaled(scale * alpha / len(a) if alpha else scale)
 
 
-def _norm_change(name: str, trained: QTensor, base: Mapping[str, QTensor]) -> NDArray[np.float32]:
-    """An adapter has a norm's whole vector, as it was after training."""
-    if name not in base or trained.shape != base[name].shape:
-        raise FormatError(f"has a vector {name!r} of shape {trained.shape}, which this model has not")
-    return trained.dequantize() - base[name].dequantize()
+def read_adapter(path: Path, scale: float, architecture: str) -> Adapter:
+    file = model_file.open(path)
+    updates = {}
+    norms = {}
+    try:
+        if file.metadata.get("adapter.type") != "lora" or "adapter.alora.invocation_tokens" in file.metadata:
+            raise FormatError("is not a plain LoRA adapter")
+        if (theirs := file.metadata.get("general.architecture")) != architecture:
+            raise FormatError(f"is for the architecture {theirs!r}, and the model is {architecture!r}")
+        alpha = setting(file.metadata, "adapter.lora.alpha", float, 0.0)
+        for name in dict.fromkeys(key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors):
+            if name in file.tensors and name.endswith(("_norm.weight", "_norm.bias")):
+                norms[name] = file.tensors[name].dequantize()
+            else:
+                updates[name] = _factors(name, file.tensors, alpha, scale)
+    except FormatError as error:
+        raise FormatError(f"the adapter {path} {error}") from None
+    return Adapter(path, scale, updates, norms)
 
 
-def read_adapters(adapters: Mapping[Any, float], base: Mapping[str, QTensor], architecture: str) -> dict[str, QTensor]:
-    """The tensors to add to the model's, or to put in their place: factors as a file names them, and norms."""
-    found: dict[str, Factors] = {}
+def _check_fits(adapter: Adapter, base: Mapping[str, QTensor]) -> None:
+    subject = f"the adapter {adapter.path}"
+    for name, (a, b) in adapter.updates.items():
+        if name not in base or len(base[name].shape) != 2:
+            raise FormatError(f"{subject} adapts {name!r}, which is no plain matrix of this model")
+        if (len(b), a.shape[1]) != (shape := base[name].shape):
+            raise FormatError(f"{subject} does not fit {name!r}: its factors are {b.shape} and {a.shape}, for {shape}")
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            raise FormatError(f"{subject} has NaN or infinity in its update of {name!r}")
+    for name, vector in adapter.norms.items():
+        if name not in base or vector.shape != base[name].shape:
+            raise FormatError(f"{subject} has a vector {name!r} of shape {vector.shape}, which this model has not")
+
+
+def combined(adapters: Sequence[Adapter], base: Mapping[str, QTensor]) -> Changes:
+    updates: dict[str, list[Factors]] = defaultdict(list)
     norms: dict[str, NDArray[np.float32]] = {}
-    for path, scale in adapters.items():
-        if not (isinstance(scale, Real) and isfinite(scale)):
-            raise InputError(f"the scale of {path} must be a number, not {scale!r}")
-        file = model_file.open(path)
-        try:
-            if file.metadata.get("adapter.type") != "lora" or "adapter.alora.invocation_tokens" in file.metadata:
-                raise FormatError("is not a plain LoRA adapter")
-            if (theirs := file.metadata.get("general.architecture")) != architecture:
-                raise FormatError(f"is for the architecture {theirs!r}, and the model is {architecture!r}")
-            alpha = setting(file.metadata, "adapter.lora.alpha", float, 0.0)
-            for name in dict.fromkeys(key.removesuffix(".lora_a").removesuffix(".lora_b") for key in file.tensors):
-                if name in file.tensors and name.endswith(("_norm.weight", "_norm.bias")):
-                    change = np.float32(scale) * _norm_change(name, file.tensors[name], base)
-                    norms[name] = norms.get(name, base[name].dequantize()) + change
-                else:
-                    new = _factors(name, file.tensors, base, alpha, scale)
-                    old = found.get(name)
-                    found[name] = Factors(np.vstack([old.a, new.a]), np.hstack([old.b, new.b])) if old else new
-        except FormatError as error:
-            raise FormatError(f"the adapter {path} {error}") from None
-
-    arrays = dict(norms)
-    for name, (a, b) in found.items():
-        arrays[f"{name}.lora_a"], arrays[f"{name}.lora_b"] = (b, a.T) if name == _TOKENS else (a, b)
-    return {name: from_array(array) for name, array in arrays.items()}
+    for adapter in adapters:
+        _check_fits(adapter, base)
+        for name, factors in adapter.updates.items():
+            updates[name].append(factors)
+        for name, trained in adapter.norms.items():
+            original = base[name].dequantize()
+            norms[name] = norms.get(name, original) + np.float32(adapter.scale) * (trained - original)
+    return Changes({name: side_by_side(parts) for name, parts in updates.items()}, norms)

@@ -5,7 +5,7 @@ import re
 _BY_CONTENT = {
     rb"version https://git-lfs": "is a git-lfs pointer, not the model; run `git lfs pull`, or download the file itself",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is an HTML page, not a model; download the file's raw link",
-    rb"(?s).{4}\0{4}\{": "is a safetensors file, not GGUF; pass its folder, with config.json, to have it converted",
+    rb"(?s).{4}\0{4}\{": "is a safetensors file, not GGUF; pass its folder, with config.json or adapter_config.json",
     rb"PK\x03\x04": "is a zip archive or a PyTorch checkpoint, not GGUF; get the model as GGUF or safetensors",
     rb"\x1f\x8b": "is compressed with gzip; unpack it first",
 }

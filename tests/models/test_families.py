@@ -11,7 +11,7 @@ import pytest
 from support import references, tiny
 
 import qcandle
-import qcandle.runtime.loading
+import qcandle.runtime.adapting
 from qcandle.models.families import FAMILIES, read_config
 from qcandle.runtime.context import Feed, step
 
@@ -104,7 +104,7 @@ def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     for idle in {"llama4": ["query_sharpening"], "nemotron_h": ["expert_gating", "normalize_experts"]}.get(name, []):
         del ablations[idle]  # within the first chunk, or with no experts
     for setting, config in ablations.items():
-        monkeypatch.setattr(qcandle.runtime.loading, "read_config", lambda _: config)
+        monkeypatch.setattr(qcandle.runtime.adapting, "read_config", lambda _: config)
         assert divergence(name, qcandle.load(path_of(name))) > 3 * LIMIT, setting
 
 
