@@ -1,6 +1,7 @@
 """Where qcandle keeps things on disk, and how it writes them."""
 
 import os
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -67,6 +68,38 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             _take_name(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+    except QcandleError:
+        raise
+    except OSError as error:
+        raise access_error("write", path, error) from error
+
+
+def check_free(path: Path) -> None:
+    """A folder is never written over, since it may hold files that its writer knows nothing of."""
+    try:
+        if os.path.lexists(path) and not (path.is_dir() and not os.listdir(path)):
+            raise AccessError(f"cannot write the folder {path}: it is there already; name a new or an empty one")
+    except PermissionError as error:
+        raise access_error("write", path, error) from error
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, whose content appears at `path` only once it is whole."""
+    check_free(path)
+    is_there = path.is_dir()  # then it is kept: it may be the working directory, or a mount
+    partial = _beside(path / "files" if is_there else path, "partial")
+    try:
+        partial.mkdir()
+        try:
+            yield partial
+            if is_there:
+                for entry in partial.iterdir():
+                    entry.rename(path / entry.name)
+            else:
+                partial.rename(path)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     except QcandleError:
         raise
     except OSError as error:

@@ -20,7 +20,7 @@ from qcandle.quant.formats import named
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 from qcandle.text.vocabulary import PREFIX
 
-_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _FLOAT32 = r"_norm\.weight|ffn_gate_inp|position_embd|token_types|ssm_conv1d"  # as llama.cpp wants them
 
 
@@ -45,7 +45,7 @@ def _with_both_ends(weights: Weights, *, needs_head: bool) -> Weights:
 
 
 def _sampling_defaults(generation: Settings) -> dict[str, Any]:
-    given = {ours: generation.number(theirs, None, above=-1) for theirs, ours in _SAMPLING.items()}
+    given = {ours: generation.number(theirs, None, above=-1) for theirs, ours in SAMPLING.items()}
     given["top_k"] = generation.count("top_k", None, least=-1)
     return {f"general.sampling.{key}": value for key, value in given.items() if value is not None}
 

@@ -13,6 +13,7 @@ from qcandle.convert.translation import Pooling, Translation
 from qcandle.convert.weights import Weight, Weights
 from qcandle.errors import FormatError
 
+RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 _NAME = "qwen3-reranker"
 _HEAD = "cls.output.weight"
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -39,7 +40,7 @@ def is_reranker(folder: Path, config: Settings, modules: Modules) -> bool:
 def reranking(translation: Translation, folder: Path) -> Translation:
     prompt = _PROMPT.replace("{instruction}", default_prompt(folder) or _INSTRUCTION)
     keys = {"pooling_type": Pooling.RANK.value, "classifier.output_labels": ["yes", "no"]}
-    return translation.extended(keys, {"score": "cls.output"}, other_keys={"tokenizer.chat_template.rerank": prompt})
+    return translation.extended(keys, {"score": "cls.output"}, other_keys={RERANK_TEMPLATE: prompt})
 
 
 def _yes_and_no(tokens: Sequence[str], modules: Modules) -> list[int]:

@@ -13,10 +13,10 @@ from qcandle.convert.weights import Weight, Weights
 _KINDS = ("default", "linear", "yarn", "llama3", "dynamic")  # the last changes nothing within the context length
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _PART = "partial_rotary_factor"
-_UNTURNED = 1e30  # a factor that slows a pair until it stands still
+UNTURNED = 1e30  # a factor that slows a pair until it stands still
 
 
-def _llama3_factors(rope: Settings, base: float, size: int, original_length: int) -> NDArray[np.float32]:
+def llama3_factors(rope: Settings, base: float, size: int, original_length: int) -> NDArray[np.float32]:
     """Llama 3.1 slows the long wavelengths by `factor`, keeps the short ones, and blends between."""
     frequencies = base ** (-np.arange(0, size, 2) / size)
     turns = original_length * frequencies / (2 * np.pi)
@@ -98,7 +98,7 @@ def translate_rope(
         scaling = _yarn(rope, length, original_length)
     keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
     if kind == "llama3":
-        factors = _llama3_factors(rope, keys["rope.freq_base"], size, original_length)
+        factors = llama3_factors(rope, keys["rope.freq_base"], size, original_length)
         return keys, {"rope_freqs.weight": Weight.of(factors)}
     return keys, {}
 
@@ -123,5 +123,5 @@ def translate_proportional_rope(rope: Settings, size: int) -> tuple[dict[str, An
     factors = np.ones(size // 2)
     if _kind(rope, ["default", "proportional"]) == "proportional":
         factors *= rope.number("factor", 1.0)
-        factors[int(rope.number(_PART, 1.0) * size // 2) :] = _UNTURNED
+        factors[int(rope.number(_PART, 1.0) * size // 2) :] = UNTURNED
     return _plain(rope, rope, size), {"rope_freqs.weight": Weight.of(factors)}

@@ -11,7 +11,7 @@ from qcandle.text.sentence_piece import SPACE, spelled
 from qcandle.text.vocabulary import PREFIX, Vocabulary
 from qcandle.text.windows import normalized
 
-_GOES_ON = "##"  # BERT marks the pieces that go on with a word, where GGUF marks those that start one
+GOES_ON = "##"  # BERT marks the pieces that go on with a word, where GGUF marks those that start one
 _UNKNOWN = "[UNK]"
 _LONGEST_WORD = 100  # characters; a longer one is unknown
 
@@ -42,7 +42,7 @@ class WordPiece(WordByWord):
         from tokenizers import models
 
         ids = self.vocabulary.encodable()
-        pieces = {text[1:] if text.startswith(SPACE) else _GOES_ON + text: token for text, token in ids.items()}
+        pieces = {text[1:] if text.startswith(SPACE) else GOES_ON + text: token for text, token in ids.items()}
         pieces[_UNKNOWN] = self.vocabulary.unknown or 0
         return models.WordPiece(pieces, unk_token=_UNKNOWN, max_input_chars_per_word=_LONGEST_WORD)
 
