@@ -6,7 +6,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
+import numpy as np
 import pytest
+from support.adapters import write_adapter, write_peft
 from support.checkpoints import write_checkpoint, write_modules
 from support.processes import fails, run, run_python
 
@@ -184,3 +186,29 @@ def test_what_another_program_fetched_does_not_decide_a_tag(hub):
 def test_a_cached_name_does_not_import_the_hubs_client(hub):
     script = "import sys, qcandle; qcandle.load('me/quants'); print('huggingface_hub.file_download' in sys.modules)"
     assert [run_python("-c", script, env=hub.env).stdout for _ in range(2)] == ["True\n", "False\n"]
+
+
+@pytest.mark.slow
+def test_an_adapter_is_fetched_once(hub, talker_path, tmp_path):
+    shapes = {"model.layers.0.mlp.up_proj": (128, 96)}
+    write_peft(hub.root / "me/lora", shapes, rank=2)
+    write_peft(hub.root / "me/lora/checkpoint-5", shapes, rank=3)
+    (hub.root / "me/lora/checkpoint-5/optimizer.pt").write_text("large")
+    (hub.root / "me/gguf").mkdir()
+    write_adapter(hub.root / "me/gguf/lora-F16.gguf", {"blk.0.ffn_up.weight": np.ones((128, 96))}, 4, "llama")
+    env = {key: value for key, value in hub.env.items() if key != "QCANDLE_CACHE_DIR"}  # the usual one has kernels
+
+    def merge(*adapters):
+        flags = [part for adapter in adapters for part in ("--lora", adapter)]
+        assert run("dequantize", talker_path, tmp_path / "m.gguf", *flags, env=env).returncode == 0
+        return (tmp_path / "m.gguf").read_bytes()
+
+    names = ("me/lora", "me/lora:checkpoint-5:0.5", "me/gguf")
+    expected = merge(hub.root / "me/lora", f"{hub.root}/me/lora/checkpoint-5:0.5", hub.root / "me/gguf")
+    assert merge(*names) == expected
+    assert not any("optimizer" in request for request in hub.requests)
+    hub.requests.clear()
+    assert (merge(*names), hub.requests) == (expected, [])
+    fails("run", "me/lora", "-p", "hi", env=env, saying="give it as --lora")
+    fails("run", talker_path, "--lora", "me/published", "-p", "hi", env=env, saying="a whole model")
+    assert not any("/resolve/" in request for request in hub.requests)
