@@ -68,5 +68,6 @@ class DataFile:
         if overlong:
             named = ", ".join(map(str, overlong[:_LINES_NAMED])) + (" and more" if overlong[_LINES_NAMED:] else "")
             count = f"{len(overlong)} of the {len(self._entries)} examples in {self._path}"
-            console.notice(f"warning: left out {count}, as longer than {length} tokens: line {named}")
+            where = f"lines {named}" if overlong[1:] else f"line {named}"
+            console.notice(f"warning: left out {count}, as over {length} tokens: {where}")
         return examples

@@ -1,0 +1,78 @@
+"""From a data set's entries to each step's batch and learning rate."""
+
+import pytest
+from support import talker
+
+import qcandle
+from qcandle.training.data import Encoder, checked_entry, split
+from qcandle.training.schedule import Schedule
+
+BYTES = qcandle.Tokenizer(talker.byte_pair_keys() | {"tokenizer.chat_template": talker.TEMPLATE})
+PIECES = qcandle.Tokenizer(talker.sentence_piece_keys())  # which wants BOS, and has no template
+QUESTION = {"role": "user", "content": "a"}
+ANSWER = {"role": "assistant", "content": "b"}
+ASKED = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
+
+
+def shown(tokenizer, lesson):
+    """What is only read, and what is learned."""
+    start = lesson.is_target.index(True)
+    assert all(lesson.is_target[start:])
+    return tokenizer.decode(lesson.ids[:start], special=True), tokenizer.decode(lesson.ids[start:], special=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "raw", "expected"),
+    [
+        ({"text": "abc", "messages": None, "id": 1}, False, ("a", "bc<|im_end|>")),
+        ({"messages": [QUESTION, ANSWER], "prompt": "a"}, False, (ASKED, "b<|im_end|>")),
+        ({"prompt": "a", "completion": "b"}, False, (ASKED, "b<|im_end|>")),
+        ({"prompt": "a", "completion": "b"}, True, ("a", "b<|im_end|>")),
+        ({"prompt": "a", "completion": "b", "tools": [1]}, False, (f"[1]{ASKED}", "b<|im_end|>")),
+        (
+            {"prompt": [QUESTION, ANSWER, QUESTION], "completion": [ANSWER], "template_variables": {"mood": "x"}},
+            False,
+            (f"[x]{ASKED}b<|im_end|>\n{ASKED}", "b<|im_end|>"),
+        ),
+    ],
+)
+def test_each_kind_of_line(fields, raw, expected):
+    (lesson,) = Encoder(BYTES, raw, False).lessons(checked_entry(fields))
+    assert shown(BYTES, lesson) == expected
+
+
+def test_a_completion_gets_no_space_of_its_own():
+    (lesson,) = Encoder(PIECES, False, False).lessons(checked_entry({"prompt": "he", "completion": "llo"}))
+    assert PIECES.decode(lesson.ids, special=True) == "<s>hello</s>"
+    assert lesson.is_target == [False, False, True, True, True]
+
+
+def test_windows_have_each_target_once():
+    windows = Encoder(BYTES, False, False).windows("abcdefgh", 3)
+    assert [shown(BYTES, window) for window in windows] == [("a", "bcd"), ("d", "efg"), ("g", "h")]
+    windows = Encoder(PIECES, False, False).windows("abcd", 3)
+    assert [PIECES.decode(window.ids, special=True) for window in windows] == ["<s>ab", "<s>cd"]
+    assert Encoder(BYTES, False, True).windows("a<|im_end|>", 3)[0].ids == [97, talker.END]
+    assert Encoder(BYTES, False, False).windows("a<|im_end|>", 3)[0].ids == list(b"a<|i")
+
+
+@pytest.mark.parametrize(
+    ("count", "share", "held"), [(9, None, 0), (50, None, 5), (5000, None, 32), (9, 0.01, 1), (50, 0, 0), (50, 0.5, 25)]
+)
+def test_the_split(count, share, held):
+    kept, held_out = split(range(count), share, 3)
+    assert (len(held_out), sorted(kept + held_out)) == (held, list(range(count)))
+
+
+def test_an_epoch_has_each_example_once_in_an_order_of_its_own():
+    schedule = Schedule(examples=10, batch_size=4, steps=6, warmup=0, peak_rate=1, final_share=0, seed=0)
+    first, second = ([index for step in steps for index in schedule.batch(step)] for steps in ((1, 2, 3), (4, 5, 6)))
+    assert sorted(first) == sorted(second) == list(range(10))
+    assert first != second
+    assert [schedule.epoch(step) for step in (1, 3, 4)] == [1, 1, 2]
+
+
+def test_the_learning_rate_rises_and_then_follows_a_cosine():
+    schedule = Schedule(examples=1, batch_size=1, steps=5, warmup=2, peak_rate=10, final_share=0.2, seed=0)
+    assert list(map(schedule.learning_rate, range(1, 6))) == pytest.approx([5, 10, 8, 4, 2])
+    assert schedule._replace(steps=1, warmup=0).learning_rate(1) == 10
