@@ -1,5 +1,6 @@
 """A conversation on its way into a template."""
 
+import json
 import os
 import re
 import reprlib
@@ -37,6 +38,25 @@ def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
         parts = content if isinstance(content, list | tuple) else [content]
         copies.append({**message, "content": "".join(map(_text, parts))})
     return copies
+
+
+def for_template(message: Message) -> dict[str, Any]:
+    """From OpenAI's form. Templates want a call's arguments as an object, ask whether a field is there and not whether
+    it is null, and know no developer."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    if calls := fields.pop("tool_calls", None):
+        try:
+            fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        except (TypeError, KeyError, ValueError, RecursionError):
+            raise InputError("each of tool_calls needs a function, with a name and JSON arguments") from None
+    return fields | {"role": "system"} if fields.get("role") == "developer" else fields
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = call["function"]
+    if not isinstance(function["arguments"], str):
+        return call
+    return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
 
 
 def with_channels_apart(message: dict[str, Any]) -> dict[str, Any]:

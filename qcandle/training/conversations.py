@@ -10,7 +10,7 @@ from typing import Any
 
 from qcandle.errors import InputError
 from qcandle.runtime.context import shared_length
-from qcandle.text.messages import Disguise, Message, plain
+from qcandle.text.messages import Disguise, Message, for_template, plain
 from qcandle.text.tokenizer import Tokenizer
 from qcandle.training.examples import Lesson
 
@@ -22,7 +22,7 @@ def conversation_lessons(
     tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any], first: int = 1
 ) -> list[Lesson]:
     """Of the assistant's messages from the index `first` on. One that opens a conversation answers nothing."""
-    messages = plain(messages)
+    messages = list(map(for_template, plain(messages)))
     template = _Template(tokenizer, variables)
     lessons: list[Lesson] = []
     for index, message in enumerate(messages):

@@ -95,3 +95,31 @@ def test_a_field_that_could_not_be_learned_is_refused():
     messages[1]["reasoning_content"] = "since"
     with pytest.raises(qcandle.QcandleError, match="does not show how the model writes 'reasoning_content'"):
         conversation_lessons(tokenizer_with(R1), messages, {})
+
+
+CALLS = (  # as Llama 3.1's
+    "{% for m in messages %}<|im_start|>{{ m.role }}:{% if 'tool_calls' in m %}"
+    "{{ m.tool_calls[0].function.arguments | tojson }}{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
+)
+CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+
+
+def learned(template, messages, **variables):
+    tokenizer = tokenizer_with(template)
+    lessons = conversation_lessons(tokenizer, messages, variables)
+    return [tokenizer.decode(ids, special=True) for lesson in lessons for _, ids in answers_in(lesson)]
+
+
+def test_messages_in_openais_form():
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "?"}], "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": "two", "tool_calls": []},
+    ]
+    assert learned(CALLS, messages) == ['{"x": 1}<|im_end|>', "two<|im_end|>"]
+    assert CALL["function"]["arguments"] == '{"x": 1}'
+    messages[1]["tool_calls"] = [{"function": {"name": "f", "arguments": "{"}}]
+    with pytest.raises(qcandle.QcandleError, match="with a name and JSON arguments"):
+        learned(CALLS, messages)
