@@ -5,10 +5,11 @@ prompts begins with the turn before, and a conversation is one text. Where a tem
 does to drop their reasoning, another text begins.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcandle.errors import InputError
+from qcandle.errors import InputError, QcandleError
 from qcandle.runtime.context import shared_length
 from qcandle.text.messages import Disguise, Message, for_template, plain
 from qcandle.text.tokenizer import Tokenizer
@@ -51,7 +52,9 @@ class _Template:
     def turn(self, before: Sequence[Message], message: Message) -> Lesson:
         prompt = self._render(before, add_generation_prompt=True)
         whole = self._render([*before, message], add_generation_prompt=False)
-        if not whole.startswith(prompt):
+        if whole.startswith(prompt):
+            self._check_written(before, message, whole)
+        else:
             opened = prompt[shared_length(prompt, whole) :]
             whole = prompt + self._as_given(before, message, opened)
 
@@ -69,6 +72,21 @@ class _Template:
 
     def _encode(self, text: str, *, continues: bool = False) -> list[int]:
         return self._tokenizer._encode(text, self._tokenizer._specials, self._disguise.reveal, continues=continues)
+
+    def _check_written(self, before: Sequence[Message], message: Message, whole: str) -> None:
+        """A template passes over the fields that it does not know."""
+        for field in filter(message.get, _BESIDE_CONTENT):
+            without = {key: value for key, value in message.items() if key != field}
+            if self._is_written_as([*before, without], whole):
+                if field == "tool_calls":  # the model would learn to say nothing
+                    raise InputError("the chat template leaves out 'tool_calls', so they cannot be learned")
+                warnings.warn(f"the chat template leaves out {field!r}, so that is not learned", stacklevel=1)
+
+    def _is_written_as(self, messages: Sequence[Message], text: str) -> bool:
+        try:
+            return self._render(messages, add_generation_prompt=False) == text
+        except QcandleError:  # so it needs what they lack
+            return False
 
     def _as_given(self, before: Sequence[Message], message: Message, opened: str) -> str:
         """An answer and its ending, for a template that never writes one after its own prompt.

@@ -123,3 +123,11 @@ def test_messages_in_openais_form():
     messages[1]["tool_calls"] = [{"function": {"name": "f", "arguments": "{"}}]
     with pytest.raises(qcandle.QcandleError, match="with a name and JSON arguments"):
         learned(CALLS, messages)
+
+
+def test_a_field_that_the_template_leaves_out_is_noticed():
+    question, answer = turns("1", "2")
+    with pytest.raises(qcandle.QcandleError, match="leaves out 'tool_calls'"):
+        learned(GEMMA, [question, answer | {"tool_calls": [CALL]}])
+    with pytest.warns(UserWarning, match="leaves out 'reasoning_content'"):
+        assert learned(GEMMA, [question, answer | {"reasoning_content": "since"}]) == ["2<end_of_turn>"]
