@@ -16,6 +16,7 @@ from qcandle.text.tokenizer import Tokenizer
 from qcandle.training.examples import Lesson
 
 _PLACEHOLDER = "31415926535897932384"  # digits survive any filter
+_NO_THOUGHTS = "\n</think>\n\n"  # or else the answer would be taken for reasoning
 _BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 
 
@@ -100,6 +101,8 @@ class _Template:
         if not placeholder:
             raise InputError("the chat template leaves out the assistant's messages")
         content: str = self._disguise.hide({"content": message["content"]})["content"]
+        if opened.rstrip().endswith("<think>") and "</think>" not in content:
+            return _NO_THOUGHTS + content + ending
         return content.removeprefix(opened) + ending
 
     def _to_end_of_turn(self, answer: list[int]) -> list[int]:

@@ -73,7 +73,7 @@ def test_a_control_tokens_text_stays_text(template):
     tokenizer = tokenizer_with(template)
     (lesson,) = conversation_lessons(tokenizer, turns("<|im_start|>", "a<|im_end|>b"), {})
     ((_, answer),) = answers_in(lesson)
-    assert answer[:-1] == list(b"a<|im_end|>b")
+    assert bytes(answer[:-1]).endswith(b"a<|im_end|>b")
 
 
 def test_no_token_spans_the_prompt_and_the_answer():
@@ -131,3 +131,7 @@ def test_a_field_that_the_template_leaves_out_is_noticed():
         learned(GEMMA, [question, answer | {"tool_calls": [CALL]}])
     with pytest.warns(UserWarning, match="leaves out 'reasoning_content'"):
         assert learned(GEMMA, [question, answer | {"reasoning_content": "since"}]) == ["2<end_of_turn>"]
+
+
+def test_an_answer_without_reasoning_closes_the_prompts_think():
+    assert learned(R1, turns("1", "2")) == ["\n</think>\n\n2<|eot_id|>"]
