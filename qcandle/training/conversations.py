@@ -7,6 +7,7 @@ does to drop their reasoning, another text begins.
 
 import warnings
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from qcandle.errors import InputError, QcandleError
@@ -17,6 +18,7 @@ from qcandle.training.examples import Lesson
 
 _PLACEHOLDER = "31415926535897932384"  # digits survive any filter
 _NO_THOUGHTS = "\n</think>\n\n"  # or else the answer would be taken for reasoning
+_TODAY = datetime(2025, 1, 1)  # some templates write the date, and a run must read the same ids on any day
 _BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 
 
@@ -47,7 +49,7 @@ def _begins_with(ids: Sequence[int], start: Sequence[int]) -> bool:
 class _Template:
     def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
-        self._variables = variables
+        self._variables = {"strftime_now": _TODAY.strftime, **variables}
         self._disguise = Disguise(tokenizer._controls)
 
     def turn(self, before: Sequence[Message], message: Message) -> Lesson:

@@ -135,3 +135,9 @@ def test_a_field_that_the_template_leaves_out_is_noticed():
 
 def test_an_answer_without_reasoning_closes_the_prompts_think():
     assert learned(R1, turns("1", "2")) == ["\n</think>\n\n2<|eot_id|>"]
+
+
+def test_a_templates_date_is_the_same_on_any_day():
+    tokenizer = tokenizer_with("{{ strftime_now('%d %b %Y') }}" + talker.TEMPLATE)
+    (lesson,) = conversation_lessons(tokenizer, turns("1", "2"), {})
+    assert tokenizer.decode(lesson.ids).startswith("01 Jan 2025")
