@@ -5,6 +5,7 @@ prompts begins with the turn before, and a conversation is one text. Where a tem
 does to drop their reasoning, another text begins.
 """
 
+import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -30,7 +31,7 @@ def conversation_lessons(
     template = _Template(tokenizer, variables)
     lessons: list[Lesson] = []
     for index, message in enumerate(messages):
-        if index < first or message["role"] != "assistant" or message.get("weight") == 0:
+        if index < first or not _is_learned(message):
             continue
         lesson = template.turn(messages[:index], message)
         if lessons and _begins_with(lesson.ids, lessons[-1].ids):
@@ -40,6 +41,13 @@ def conversation_lessons(
     if not lessons:
         raise InputError('there is nothing to learn: no message with the role "assistant" follows another')
     return lessons
+
+
+def _is_learned(message: Message) -> bool:
+    weight = message.get("weight", 1)
+    if weight not in (0, 1):
+        raise InputError(f'a message\'s "weight" must be 0 or 1, not {reprlib.repr(weight)}')
+    return message["role"] == "assistant" and bool(weight)
 
 
 def _begins_with(ids: Sequence[int], start: Sequence[int]) -> bool:

@@ -1,6 +1,8 @@
 """A data set's entries as lessons, and the part of it that is held out."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from qcandle.errors import InputError
@@ -62,10 +64,23 @@ def _text(fields: Mapping[str, Any], name: str) -> str:
 
 
 def _variables(fields: Mapping[str, Any]) -> dict[str, Any]:
-    variables = fields.get("template_variables") or {}
-    if not isinstance(variables, dict):
-        raise InputError('"template_variables" must be an object')
-    return variables | {"tools": fields["tools"]} if fields.get("tools") else variables
+    variables: dict[str, Any] = {}
+    for name in ("chat_template_kwargs", "template_variables"):  # TRL's name and ours
+        if not isinstance(fields.get(name), dict | None):
+            raise InputError(f'"{name}" must be an object')
+        variables |= fields.get(name) or {}
+    if tools := _tools(fields.get("tools") or []):
+        variables["tools"] = tools
+    return variables
+
+
+def _tools(tools: Any) -> list[Any]:
+    if isinstance(tools, str):  # as tables keep them, since their schemas differ
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if not isinstance(tools, list):
+        raise InputError('"tools" must be a list, or a string with its JSON')
+    return tools
 
 
 class Encoder(NamedTuple):

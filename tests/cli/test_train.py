@@ -216,6 +216,12 @@ def test_overlong_examples_are_counted_and_left_out(folder):
         (b'{"text": "\\ud800"}', "the text is not valid Unicode"),
         (b'{"messages": [{"from": "human", "value": "a"}]}', 'a message needs a "role"'),
         (b'{"messages": [{"role": "user", "content": "a"}]}', "there is nothing to learn"),
+        (b'{"prompt": "a", "completion": "b", "tools": "a clock"}', '"tools" must be a list'),
+        (
+            b'{"prompt": [{"role": "user", "content": "a"}], "completion": [{"role": "assistant", "content": "b", '
+            b'"weight": 0.5}]}',
+            'a message.s "weight" must be 0 or 1',
+        ),
     ],
 )
 def test_a_bad_line_is_named(folder, line, saying):

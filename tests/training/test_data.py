@@ -29,6 +29,8 @@ def shown(tokenizer, lesson):
         ({"prompt": "a", "completion": "b"}, False, (ASKED, "b<|im_end|>")),
         ({"prompt": "a", "completion": "b"}, True, ("a", "b<|im_end|>")),
         ({"prompt": "a", "completion": "b", "tools": [1]}, False, (f"[1]{ASKED}", "b<|im_end|>")),
+        ({"prompt": "a", "completion": "b", "tools": "[1]"}, False, (f"[1]{ASKED}", "b<|im_end|>")),
+        ({"messages": [QUESTION, ANSWER], "chat_template_kwargs": {"mood": 1}}, False, (f"[1]{ASKED}", "b<|im_end|>")),
         (
             {"prompt": [QUESTION, ANSWER, QUESTION], "completion": [ANSWER], "template_variables": {"mood": "x"}},
             False,
