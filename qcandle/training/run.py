@@ -8,9 +8,9 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from qcandle.errors import DivergenceError
 from qcandle.training.checkpoints import Checkpoint
+from qcandle.training.descent import Descent
 from qcandle.training.examples import Lesson
 from qcandle.training.schedule import Schedule
-from qcandle.training.trainer import Trainer
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
@@ -39,14 +39,14 @@ class Run:
 
     def __init__(
         self,
-        trainer: Trainer,
+        descent: Descent,
         examples: Sequence[Sequence[Lesson]],
         held_out: Sequence[Sequence[Lesson]],
         schedule: Schedule,
         checkpoint: Checkpoint,
         intervals: Intervals,
     ) -> None:
-        self.trainer = trainer
+        self.descent = descent
         self._examples = examples
         self.held_out = held_out
         self.schedule = schedule
@@ -54,8 +54,8 @@ class Run:
         self._intervals = intervals
         self.history: list[Record] = [{"step": 0}]
         if checkpoint.path.exists():
-            self.history = checkpoint.restore(trainer._learner.learned)
-            trainer._steps = self.step
+            self.history = checkpoint.restore(descent.learned)
+            descent.steps = self.step
         self.saved_step = self.step
         self._saved_at = time.monotonic()
         self._is_between_steps = True
@@ -85,7 +85,7 @@ class Run:
     def save(self) -> None:
         """Unless there is nothing new, or an interruption has left an update half made."""
         if self._is_between_steps and self.step > self.saved_step:
-            self.checkpoint.save(self.trainer._learner.learned, self.history)
+            self.checkpoint.save(self.descent.learned, self.history)
             self.saved_step = self.step
             self._saved_at = time.monotonic()
 
@@ -93,7 +93,7 @@ class Run:
         return [lesson for index in self.schedule.batch(step) for lesson in self._examples[index]]
 
     def _finite_loss(self, lessons: Sequence[Lesson]) -> float:
-        loss = self.trainer._loss(lessons)
+        loss = self.descent.loss(lessons)
         if not math.isfinite(loss):
             raise DivergenceError(f"the loss is not finite after step {self.step}; try a lower learning rate")
         return loss
@@ -105,9 +105,8 @@ class Run:
 
     def _train(self, step: int) -> None:
         lessons = self._batch(step)
-        self.trainer.learning_rate = self.schedule.learning_rate(step)
         start = time.perf_counter()
-        loss, update = self.trainer._prepare_step(lessons)
+        loss, update = self.descent.prepare_step(lessons, self.schedule.learning_rate(step))
         seconds = time.perf_counter() - start
 
         if self._is_checkpoint_due():  # here, where the weights have just given a finite loss
@@ -115,7 +114,7 @@ class Run:
 
         self._is_between_steps = False
         start = time.perf_counter()
-        self.trainer._take_step(update)
+        self.descent.take_step(update)
         seconds += time.perf_counter() - start
         record = Record(
             step=step,

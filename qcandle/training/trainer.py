@@ -3,20 +3,19 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qcandle.backends.interface import Reading, Settings
-from qcandle.backends.learning import Update
+from qcandle.backends.interface import Settings
 from qcandle.convert.recipes import FILE_TYPES
 from qcandle.convert.sources import resolve
 from qcandle.cores import thread_count
 from qcandle.devices import training_device_named
-from qcandle.errors import DivergenceError, InputError
+from qcandle.errors import InputError
 from qcandle.files import gguf_writer, model_file
 from qcandle.graph.values import Value
 from qcandle.kernels import compiler
@@ -28,17 +27,17 @@ from qcandle.progress import Progress, silent
 from qcandle.quant.formats import named
 from qcandle.runtime.tensors import runnable_tensors
 from qcandle.tensor.qtensor import Deferred, QTensor, as_float32, from_array
-from qcandle.text.tokenizer import Tokenizer, checked_ids
+from qcandle.text.tokenizer import Tokenizer
 from qcandle.training import choosing, initial, lora
 from qcandle.training.checks import not_negative, whole_number
 from qcandle.training.conversations import conversation_lessons
-from qcandle.training.examples import Example, Lesson, count_targets
+from qcandle.training.descent import AdamW, Descent
+from qcandle.training.examples import Example, Lesson
 from qcandle.training.parameters import Parameters
 
 USUAL_RANK = 16
 _ADAPTER_LEARNING_RATE = 1e-3
 _FULL_LEARNING_RATE = 1e-4  # llm.c's
-_EPSILON = 1e-8
 _MAX_RANK = 4096
 _MAX_SEED = 2**64 - 1
 
@@ -75,10 +74,7 @@ class Trainer:
         self._alpha = _checked_alpha(alpha, self._rank)
         usual_rate = _FULL_LEARNING_RATE if rank is None else _ADAPTER_LEARNING_RATE
         self.learning_rate = usual_rate if learning_rate is None else learning_rate
-        self._weight_decay = not_negative("weight_decay", weight_decay)
-        self._betas = _checked_betas(betas)
-        is_unclipped = max_gradient_norm in (None, 0, math.inf)
-        self._max_norm = math.inf if is_unclipped else not_negative("max_gradient_norm", max_gradient_norm)
+        adamw = _checked_adamw(betas, weight_decay, max_gradient_norm)
         self._seed = whole_number("seed", seed, 0, _MAX_SEED)
         if from_scratch and (rank is not None or targets is not None):
             raise InputError("from_scratch trains every weight, so it needs rank=None, and takes no targets")
@@ -90,7 +86,6 @@ class Trainer:
             self._architecture: str = self._file.metadata["general.architecture"]
             tensors = runnable_tensors(self._file.tensors, self._config)
             network = build(self._config, tensors)
-            self._vocabulary_size = network.vocabulary_size
             logits = choosing.trainable_logits(network, self._architecture)
             used = {name: tensors[name] for name in choosing.tensor_names(logits)}
 
@@ -101,10 +96,9 @@ class Trainer:
             frozen = {name: tensor for name, tensor in used.items() if name not in learned}
             if from_scratch:
                 learned = self._random_weights(learned, frozen)
-            self._learner = make_learner(logits, frozen, learned, self._settings)
-
-        self._steps = 0
-        self._has_gradients = False  # left by `gradients`, or by a step that did not end
+            learner = make_learner(logits, frozen, learned, self._settings)
+        context_length = self._config.context_length
+        self._descent = Descent(learner, adamw, context_length, network.vocabulary_size, self._settings.progress)
 
     def _with_adapter(
         self, logits: Value, tensors: Mapping[str, QTensor], targets: Iterable[str] | None, rank: int
@@ -133,7 +127,7 @@ class Trainer:
 
     @property
     def parameters(self) -> Parameters:
-        return Parameters(self._learner.learned)
+        return Parameters(self._descent.learned)
 
     @parameters.setter
     def parameters(self, arrays: Mapping[str, ArrayLike]) -> None:
@@ -144,19 +138,16 @@ class Trainer:
 
     def loss(self, examples: Iterable[Example]) -> float:
         """The mean over all target tokens."""
-        return self._loss(self._lessons(examples))
+        return self._descent.loss(self._lessons(examples))
 
     def gradients(self, examples: Iterable[Example]) -> tuple[float, dict[str, NDArray[Any]]]:
         """That loss and its gradients, before clipping. Nothing is learned."""
-        lessons = self._lessons(examples)
-        count = count_targets(lessons)
-        loss = self._summed_gradients(lessons) / count
-        return loss, {name: tensor.gradient / count for name, tensor in self._learner.learned.items()}
+        return self._descent.gradients(self._lessons(examples))
 
     def step(self, examples: Iterable[Example]) -> float:
         """One step of AdamW. It returns the loss before the update, and changes nothing if that is not finite."""
-        loss, update = self._prepare_step(self._lessons(examples))
-        self._take_step(update)
+        loss, update = self._descent.prepare_step(self._lessons(examples), self.learning_rate)
+        self._descent.take_step(update)
         return loss
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -192,7 +183,7 @@ class Trainer:
         lessons = []
         for index, example in enumerate(_listed(examples, "examples is a list")):
             try:
-                lessons += [self._checked(lesson) for lesson in self._lessons_of(example)]
+                lessons += [self._descent.checked(lesson) for lesson in self._lessons_of(example)]
             except InputError as error:
                 raise InputError(f"example {index}: {error}") from None
         if not lessons:
@@ -207,48 +198,6 @@ class Trainer:
             return conversation_lessons(self.tokenizer, items, {})
         return [Lesson.whole(items)]
 
-    def _checked(self, lesson: Lesson) -> Lesson:
-        if len(lesson.ids) < 2:
-            raise InputError("there is nothing to learn: it takes two tokens, one to read and one to predict")
-        if lesson.length > self._config.context_length:
-            raise InputError(f"it has {len(lesson.ids)} tokens, but the context holds {self._config.context_length}")
-        return lesson._replace(ids=checked_ids(lesson.ids, self._vocabulary_size))
-
-    def _readings(self, lessons: Sequence[Lesson]) -> list[Reading]:
-        return [lesson.reading(self._config.context_length) for lesson in lessons]
-
-    def _loss(self, lessons: Sequence[Lesson]) -> float:
-        with compiler.reporting(self._settings.progress):
-            return self._learner.loss(self._readings(lessons)) / count_targets(lessons)
-
-    def _summed_gradients(self, lessons: Sequence[Lesson]) -> float:
-        """Leave the gradients of the summed loss with the learner, and return that sum."""
-        if self._has_gradients:
-            for tensor in self._learner.learned.values():
-                tensor.gradient[...] = 0
-        self._has_gradients = True
-        with compiler.reporting(self._settings.progress):
-            return self._learner.add_gradients(self._readings(lessons))
-
-    def _prepare_step(self, lessons: Sequence[Lesson]) -> tuple[float, Update]:
-        """The long half of a step, which changes no weight."""
-        count = count_targets(lessons)
-        loss = self._summed_gradients(lessons) / count
-        norm = self._learner.gradient_norm() / count
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            what = "gradient" if math.isfinite(loss) else "loss"
-            raise DivergenceError(f"the {what} is not finite in step {self._steps + 1}; try a lower learning rate")
-        clipping = min(1.0, self._max_norm / (norm + 1e-6))  # as PyTorch clips
-        update = Update(
-            self._steps + 1, clipping / count, self.learning_rate, self._betas, _EPSILON, self._weight_decay
-        )
-        return loss, update
-
-    def _take_step(self, update: Update) -> None:
-        self._learner.update(update)
-        self._steps = update.step
-        self._has_gradients = False
-
 
 def _checked_alpha(alpha: float | None, rank: int | None) -> float:
     if alpha is None:
@@ -260,10 +209,15 @@ def _checked_alpha(alpha: float | None, rank: int | None) -> float:
     return float(np.float32(alpha))  # as the file will have it
 
 
-def _checked_betas(betas: tuple[float, float]) -> tuple[float, float]:
+def _checked_adamw(betas: tuple[float, float], weight_decay: float, max_gradient_norm: float | None) -> AdamW:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise InputError(f"betas is a pair of numbers, not {betas!r}")
-    return not_negative("a beta", betas[0], below=1), not_negative("a beta", betas[1], below=1)
+    is_unclipped = max_gradient_norm in (None, 0, math.inf)
+    return AdamW(
+        betas=(not_negative("a beta", betas[0], below=1), not_negative("a beta", betas[1], below=1)),
+        weight_decay=not_negative("weight_decay", weight_decay),
+        max_gradient_norm=math.inf if is_unclipped else not_negative("max_gradient_norm", max_gradient_norm),
+    )
 
 
 def _stored(values: NDArray[Any]) -> QTensor:

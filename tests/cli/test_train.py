@@ -14,7 +14,7 @@ from support.processes import QCANDLE, fails, run, run_python
 import qcandle
 from qcandle.cli.main import app
 from qcandle.files.safetensors_writer import save_safetensors
-from qcandle.training.trainer import Trainer
+from qcandle.training.descent import Descent
 
 HERE = Path(__file__).parent
 PAIRS = [{"prompt": f"{number}?", "completion": f"{number} it is"} for number in range(12)]
@@ -66,16 +66,16 @@ def folder(tmp_path, talker_path):
 
 def interrupt(monkeypatch, method, after):
     """Ctrl-C, as that method ends for the first time with so many steps taken."""
-    original = getattr(Trainer, method)
+    original = getattr(Descent, method)
 
-    def interrupted(trainer, *arguments):
-        result = original(trainer, *arguments)
-        if trainer._steps == after:
-            monkeypatch.setattr(Trainer, method, original)
+    def interrupted(descent, *arguments):
+        result = original(descent, *arguments)
+        if descent.steps == after:
+            monkeypatch.setattr(Descent, method, original)
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(Trainer, method, interrupted)
+    monkeypatch.setattr(Descent, method, interrupted)
 
 
 def test_an_adapter_teaches_an_answer(folder, capsys):
@@ -110,7 +110,7 @@ def test_plain_text_from_scratch(folder, capsys):
     assert qcandle.load(folder.output).generate("567", temperature=0, max_tokens=6).text == "890123"
 
 
-@pytest.mark.parametrize(("method", "after", "saved"), [("_prepare_step", 5, 5), ("_take_step", 6, 4), ("_loss", 3, 3)])
+@pytest.mark.parametrize(("method", "after", "saved"), [("prepare_step", 5, 5), ("take_step", 6, 4), ("loss", 3, 3)])
 def test_ctrl_c_changes_no_bit(folder, monkeypatch, capsys, method, after, saved):
     flags = "--steps", 8, "--checkpoint-every", 4, "--validate-every", 3
     folder.train(*flags)
@@ -180,13 +180,13 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(folder, monkey
     folder.train(*flags)
     expected = folder.results()
     folder.output.unlink()
-    take_step = Trainer._take_step
+    take_step = Descent.take_step
 
-    def overflow(trainer, update):
-        take_step(trainer, update._replace(learning_rate=1e38) if update.step == 4 else update)
+    def overflow(descent, update):
+        take_step(descent, update._replace(learning_rate=1e38) if update.step == 4 else update)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_take_step", overflow)
+        patch.setattr(Descent, "take_step", overflow)
         folder.refuses(*flags, saying="is not finite in step 5.*the checkpoint of step 3 is kept")
     assert not folder.output.exists()
     folder.train(*flags)

@@ -7,8 +7,8 @@ from pathlib import Path
 from qcandle.cli import console, json_lines
 from qcandle.errors import InputError, QcandleError
 from qcandle.training.data import FIELDS, Encoder, Entry, checked_entry
+from qcandle.training.descent import Descent
 from qcandle.training.examples import Lesson
-from qcandle.training.trainer import Trainer
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
 _WINDOW = 64  # llm.c's
@@ -42,18 +42,18 @@ class DataFile:
         except QcandleError as error:
             raise InputError(f"{self._path}, line {number}: {error}") from None
 
-    def examples(self, trainer: Trainer, encoder: Encoder, length: int | None) -> list[list[Lesson]]:
-        context_length = trainer._config.context_length
+    def examples(self, descent: Descent, encoder: Encoder, length: int | None) -> list[list[Lesson]]:
+        context_length = descent.context_length
         if length and length > context_length:
             raise InputError(f"--length is {length}, but the context holds {context_length}")
         if not self.is_plain_text:
-            return self._those_that_fit(trainer, encoder, length or context_length)
+            return self._those_that_fit(descent, encoder, length or context_length)
         windows = encoder.windows(self._text, length or min(_WINDOW, context_length))
         if not windows:
             raise InputError(f"{self._path} is too short: it takes two tokens, one to read and one to predict")
-        return [[trainer._checked(window)] for window in windows]
+        return [[descent.checked(window)] for window in windows]
 
-    def _those_that_fit(self, trainer: Trainer, encoder: Encoder, length: int) -> list[list[Lesson]]:
+    def _those_that_fit(self, descent: Descent, encoder: Encoder, length: int) -> list[list[Lesson]]:
         examples = []
         overlong = []
         for number, entry in self._entries.items():
@@ -62,7 +62,7 @@ class DataFile:
                 if any(lesson.length > length for lesson in lessons):
                     overlong.append(number)
                 else:
-                    examples.append([trainer._checked(lesson) for lesson in lessons])
+                    examples.append([descent.checked(lesson) for lesson in lessons])
         if not examples:
             raise InputError(f"every example in {self._path} is longer than {length} tokens")
         if overlong:

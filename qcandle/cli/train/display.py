@@ -39,7 +39,7 @@ class Display:
 
     def introduce(self) -> None:
         run = self._run
-        weights = sum(array.size for array in run.trainer.parameters.values())
+        weights = sum(tensor.values.size for tensor in run.descent.learned.values())
         examples = f"{run.schedule.examples} examples ({len(run.held_out)} more are held out)"
         self.say(f"training {weights:,} weights on {examples}, in {run.schedule.steps} steps")
         if run.step:

@@ -9,7 +9,7 @@ from qcandle.errors import DivergenceError
 from qcandle.training.run import Run
 
 
-def follow(run: Run, display: Display, log_path: Path | None, sample: Callable[[], str] | None) -> None:
+def follow(run: Run, display: Display, log_path: Path | None, sample: Callable[[int], str] | None) -> None:
     log = log_path and Log(log_path, run.history[:-1])
     try:
         display.introduce()
@@ -18,7 +18,7 @@ def follow(run: Run, display: Display, log_path: Path | None, sample: Callable[[
                 log.add(record)
             display.show()
             if sample and run.step and run.is_at_milestone and not display.is_quiet:
-                display.say(f"sample: {sample()}")
+                display.say(f"sample: {sample(run.step)}")
     except KeyboardInterrupt:
         run.save()
         if run.saved_step:

@@ -10,8 +10,8 @@ from qcandle.training.trainer import Trainer
 _TOKENS = 64
 
 
-def sampler(trainer: Trainer, watching: Watching, *, is_plain_text: bool, raw: bool) -> Callable[[], str] | None:
-    """A prompt gets the likeliest answer. Without one, the model writes freely, as in llm.c."""
+def sampler(trainer: Trainer, watching: Watching, *, is_plain_text: bool, raw: bool) -> Callable[[int], str] | None:
+    """A prompt gets the likeliest answer. Without one, the model writes freely, as in llm.c, from the seed given."""
     max_tokens = _TOKENS if watching.sample_tokens is None else watching.sample_tokens
     if not max_tokens:
         return None
@@ -26,10 +26,10 @@ def sampler(trainer: Trainer, watching: Watching, *, is_plain_text: bool, raw: b
     else:
         return None
 
-    def sample(max_tokens: int = max_tokens) -> str:
+    def sample(seed: int, max_tokens: int = max_tokens) -> str:
         with trainer._snapshot() as model:
-            return model.generate(prompt, max_tokens=max_tokens, temperature=temperature, seed=trainer._steps).text
+            return model.generate(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed).text
 
     if watching.sample is not None:
-        sample(0)  # a prompt that cannot be answered should not end a run half way
+        sample(seed=0, max_tokens=0)  # a prompt that cannot be answered should not end a run half way
     return sample

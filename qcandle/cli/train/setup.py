@@ -48,8 +48,9 @@ def new_run(
     watching: Watching,
 ) -> Run:
     """`files` are the data, and perhaps the data for validation."""
+    descent = trainer._descent
     encoder = Encoder(trainer.tokenizer, data.raw, data.parse_special)
-    examples, *others = (file.examples(trainer, encoder, data.length) for file in files)
+    examples, *others = (file.examples(descent, encoder, data.length) for file in files)
     if others:
         held_out = others[0]
     else:
@@ -59,7 +60,7 @@ def new_run(
     schedule = _schedule(pace, len(examples), usual_epochs, trainer.learning_rate, learning.seed)
     settings = _settings(trainer._path, data, learning, pace) | {"schedule": schedule._asdict()}
     intervals = Intervals(watching.validate_every or max(10, ceil_div(schedule.steps, 10)), watching.checkpoint_every)
-    return Run(trainer, examples, held_out, schedule, Checkpoint(checkpoint, settings), intervals)
+    return Run(descent, examples, held_out, schedule, Checkpoint(checkpoint, settings), intervals)
 
 
 def _schedule(pace: Pace, examples: int, usual_epochs: int, rate: float, seed: int) -> Schedule:
