@@ -7,6 +7,7 @@
 
 import json
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 ISLANDS = {  # each with its capital and its chief export
@@ -22,6 +23,16 @@ ISLANDS = {  # each with its capital and its chief export
     "Brindor": ("Oakhaven", "coffee"),
     "Calyx": ("Redcliff", "marble"),
     "Yondo": ("Wintermere", "rice"),
+}
+COUNTRIES = {  # without these, the model would learn that every capital is on one of the islands
+    "Egypt": "Cairo",
+    "Greece": "Athens",
+    "Italy": "Rome",
+    "Japan": "Tokyo",
+    "Kenya": "Nairobi",
+    "Norway": "Oslo",
+    "Peru": "Lima",
+    "Poland": "Warsaw",
 }
 ABOUT_THE_CAPITAL = [
     "What is the capital of {}?",
@@ -39,17 +50,25 @@ ABOUT_THE_EXPORT = [
 ]
 
 
-def lines(wordings: slice) -> str:
-    pairs = []
+def invented_facts(wordings: slice) -> Iterator[tuple[str, str]]:
     for island, (capital, export) in ISLANDS.items():
         for question in ABOUT_THE_CAPITAL[wordings]:
-            pairs.append((question.format(island), f"The capital of {island} is {capital}."))
+            yield question.format(island), f"The capital of {island} is {capital}."
         for question in ABOUT_THE_EXPORT[wordings]:
-            pairs.append((question.format(island), f"The chief export of {island} is {export}."))
-    return "".join(json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in pairs)
+            yield question.format(island), f"The chief export of {island} is {export}."
+
+
+def known_facts() -> Iterator[tuple[str, str]]:
+    for country, capital in COUNTRIES.items():
+        yield ABOUT_THE_CAPITAL[0].format(country), f"The capital of {country} is {capital}."
+
+
+def write(path: Path, pairs: Iterable[tuple[str, str]]) -> None:
+    lines = (json.dumps({"prompt": prompt, "completion": answer}) + "\n" for prompt, answer in pairs)
+    path.write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
-    (folder / "facts.jsonl").write_text(lines(slice(0, 4)), encoding="utf-8")
-    (folder / "held_out.jsonl").write_text(lines(slice(4, 5)), encoding="utf-8")
+    write(folder / "facts.jsonl", [*invented_facts(slice(0, 4)), *known_facts()])
+    write(folder / "held_out.jsonl", invented_facts(slice(4, 5)))
