@@ -30,6 +30,7 @@ _FOR_TRAINING = (
     *("velora_config", "monteclora_config"),
 )
 _KNOWN = (*_READ, *_LABELS, *_TOLD_BY_THE_TENSORS, *_FOR_TRAINING)
+_UNSLOTHS = "unsloth_"  # begins its notes on how it trained
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -44,7 +45,7 @@ def check_plain(config: Settings) -> None:
         is_variant = key.endswith("_config") and value == {}  # which turns it on, with its defaults
         if key in _REFUSED and (value or is_variant):
             raise config.refusal(key, f"but {_REFUSED[key]} is not supported; merge the adapter with PEFT instead")
-        if key not in _KNOWN and value:
+        if value and key not in _KNOWN and not key.startswith(_UNSLOTHS):
             raise config.refusal(key, "a setting that qcandle does not know; remove it if it changes no result")
 
 

@@ -100,6 +100,8 @@ def test_harmless_settings_and_a_vision_tower_are_passed_over(tmp_path):
         "init_lora_weights": "gaussian",
         "lora_dropout": 0.1,
         "task_type": "CAUSAL_LM",
+        "unsloth_training_method": "qlora",
+        "unsloth_load_in_4bit": True,
     }
     shapes = {"model.language_model.layers.1.mlp.up_proj": (128, 96), "model.vision_tower.layers.0.q_proj": (8, 8)}
     write_peft(tmp_path, shapes, **harmless)
