@@ -43,9 +43,11 @@ def check_plain(config: Settings) -> None:
         )
     for key, value in config.values.items():
         is_variant = key.endswith("_config") and value == {}  # which turns it on, with its defaults
-        if key in _REFUSED and (value or is_variant):
+        if not (value or is_variant):
+            continue
+        if key in _REFUSED:
             raise config.refusal(key, f"but {_REFUSED[key]} is not supported; merge the adapter with PEFT instead")
-        if value and key not in _KNOWN and not key.startswith(_UNSLOTHS):
+        if key not in _KNOWN and not key.startswith(_UNSLOTHS):
             raise config.refusal(key, "a setting that qcandle does not know; remove it if it changes no result")
 
 

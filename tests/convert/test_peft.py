@@ -123,6 +123,7 @@ def test_harmless_settings_and_a_vision_tower_are_passed_over(tmp_path):
         ("peft_type", "IA3"),
         ("from_the_future", True),
         ("kasa_config", {}),
+        ("future_config", {}),
         ("r", 5),
         ("lora_alpha", "16"),
         ("use_rslora", "yes"),
