@@ -150,7 +150,8 @@ def read_peft(folder: Path, model: Original) -> dict[str, Factors]:
     for key, weight in _stored(folder).items():
         if factor := _FACTOR.fullmatch(key):
             modules[factor["module"]][factor["side"]] = weight
-        else:
+        elif not translation.leaves_out(key):
+            peft_config.check_not_trained_whole(config, key)
             _check_whole_tensor(key, weight, translation, model)
 
     found: dict[str, list[Factors]] = defaultdict(list)

@@ -4,6 +4,7 @@ import re
 from math import inf
 
 from qcandle.convert.settings import Settings
+from qcandle.errors import FormatError
 
 _REFUSED = {
     "use_dora": "DoRA",
@@ -14,7 +15,6 @@ _REFUSED = {
     "kasa_config": "KaSA",
     "lora_bias": "a bias in the update",
     "layer_replication": "repeating layers",
-    "modules_to_save": "replacing whole modules",
     "trainable_token_indices": "replacing tokens' embeddings",
     "target_parameters": "adapting experts or other bare parameters",
 }
@@ -22,7 +22,7 @@ _READ = ("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pa
 _LABELS = ("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision")
 _TOLD_BY_THE_TENSORS = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"),
-    *("ensure_weight_tying", "target_modules_to_tie"),
+    *("ensure_weight_tying", "target_modules_to_tie", "modules_to_save"),
 )
 _FOR_TRAINING = (
     *("inference_mode", "lora_dropout", "runtime_config", "megatron_config", "megatron_core", "merge_weights"),
@@ -32,6 +32,10 @@ _FOR_TRAINING = (
 _KNOWN = (*_READ, *_LABELS, *_TOLD_BY_THE_TENSORS, *_FOR_TRAINING)
 _UNSLOTHS = "unsloth_"  # begins its notes on how it trained
 _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _unsupported(config: Settings, key: str, feature: str) -> FormatError:
+    return config.refusal(key, f"but {feature} is not supported; merge the adapter with PEFT instead")
 
 
 def check_plain(config: Settings) -> None:
@@ -46,9 +50,15 @@ def check_plain(config: Settings) -> None:
         if not (value or is_variant):
             continue
         if key in _REFUSED:
-            raise config.refusal(key, f"but {_REFUSED[key]} is not supported; merge the adapter with PEFT instead")
+            raise _unsupported(config, key, _REFUSED[key])
         if key not in _KNOWN and not key.startswith(_UNSLOTHS):
             raise config.refusal(key, "a setting that qcandle does not know; remove it if it changes no result")
+
+
+def check_not_trained_whole(config: Settings, key: str) -> None:
+    """For a tensor that is no factor. `modules_to_save` alone tells nothing, as it may name what the model lacks."""
+    if any(f"{name}." in key for name in config.get("modules_to_save", list, [])):
+        raise _unsupported(config, "modules_to_save", "replacing whole modules")
 
 
 def _setting_of(module: str, config: Settings, key: str, patterns_key: str) -> tuple[Settings, str]:

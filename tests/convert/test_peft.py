@@ -113,7 +113,6 @@ def test_harmless_settings_and_a_vision_tower_are_passed_over(tmp_path):
     [
         ("use_dora", True),
         ("lora_bias", True),
-        ("modules_to_save", ["lm_head"]),
         ("alora_invocation_tokens", [1]),
         ("layer_replication", [[0, 2]]),
         ("trainable_token_indices", [0]),
@@ -156,6 +155,16 @@ def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, key, value):
 def test_a_tensor_that_cannot_be_honoured_is_named(tmp_path, shapes, extra, saying):
     write_peft(tmp_path, shapes, extra=extra)
     with pytest.raises(QcandleError, match=saying):
+        added({tmp_path: 1})
+
+
+def test_modules_to_save_is_refused_only_where_it_reaches_the_text_model(tmp_path):
+    head = {"lm_head.weight": talker.contents()[1]["output.weight"]}
+    projector = {"model.multi_modal_projector.linear.weight": np.ones((8, 8), "f4")}
+    write_peft(tmp_path, SHAPES, extra=head | projector, modules_to_save=["score", "multi_modal_projector"])
+    assert len(added({tmp_path: 1})) == len(SHAPES)
+    write_peft(tmp_path, SHAPES, extra=head, modules_to_save=["lm_head"])
+    with pytest.raises(QcandleError, match=r'modules_to_save is \["lm_head"\]'):
         added({tmp_path: 1})
 
 
