@@ -98,12 +98,19 @@ def _as_the_file_has_it(name: str, factors: Factors, model: Original) -> Iterato
         yield name, factors
 
 
+def _rounding_error(table: QTensor) -> float:
+    """A generous bound on how far its type moves a row, as a part of the row's length."""
+    bits = 8 * table.nbytes / prod(table.shape)
+    if bits > 8:
+        return 0.02
+    return 0.15 if bits > 5 else 0.5
+
+
 def _is_same_table(saved: Weight, table: QTensor) -> bool:
     """Row by row, as far as rounding lets one tell."""
     if saved.shape != table.shape:
         return False
-    bits = 8 * table.nbytes / prod(table.shape)
-    tolerance = 0.15 if bits > 5 else 0.5
+    tolerance = _rounding_error(table)
     table = table._present()
     values = saved.load()
     for start in range(0, len(table), _ROWS_AT_ONCE):

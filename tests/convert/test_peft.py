@@ -15,7 +15,7 @@ from qcandle.convert.adapters import locate_adapters
 from qcandle.convert.merge import merged
 from qcandle.files.model_file import ModelFile
 from qcandle.progress import silent
-from qcandle.tensor.qtensor import from_array
+from qcandle.tensor.qtensor import QTensor, from_array
 
 QUERIES = "model.layers.0.self_attn.q_proj"
 KEYS = "model.layers.0.self_attn.k_proj"
@@ -25,7 +25,7 @@ TABLE = (263, 96)
 
 
 def in_memory(metadata, arrays):
-    return ModelFile(metadata, {name: from_array(array) for name, array in arrays.items()})
+    return ModelFile(metadata, {name: t if isinstance(t, QTensor) else from_array(t) for name, t in arrays.items()})
 
 
 def added(scales, contents=None):
@@ -84,6 +84,19 @@ def test_merging_into_one_end_unties_the_other(tmp_path, module, name):
     saved = {f"{module}.base_layer.weight": contents[1]["token_embd.weight"].astype(ml_dtypes.bfloat16)}
     product = write_peft(tmp_path, {module: TABLE}, extra=saved)[module]
     assert_close(added({tmp_path: 1}, contents), {"output.weight": 0 * product, f"{name}.weight": product})
+
+
+@pytest.mark.parametrize(("type_name", "growth"), [("F16", 1.05), ("Q8_0", 1.05), ("Q5_0", 1.3), ("Q4_0", 2)])
+def test_one_trained_row_of_a_saved_table_is_told_from_rounding(tmp_path, type_name, growth):
+    metadata, arrays = talker.contents()
+    table = arrays["token_embd.weight"].copy()
+    rounded = arrays | {"token_embd.weight": qcandle.quantize(table, type_name)}
+    write_peft(tmp_path, SHAPES, extra={"model.embed_tokens.weight": table})
+    assert added({tmp_path: 1}, (metadata, rounded))
+    table[200] *= growth
+    write_peft(tmp_path, SHAPES, extra={"model.embed_tokens.weight": table})
+    with pytest.raises(QcandleError, match="is not this model's table"):
+        added({tmp_path: 1}, (metadata, rounded))
 
 
 def test_a_matrixs_gain_does_not_reach_its_update(tmp_path):
