@@ -71,13 +71,20 @@ def _factors(name: str, parts: Mapping[str, QTensor], alpha: float, scale: float
     return Factors(a, b).scaled(scale * alpha / len(a) if alpha else scale)
 
 
+def _check_plain(file: model_file.ModelFile) -> None:
+    if "adapter.alora.invocation_tokens" in file.metadata:
+        raise FormatError("is an activated LoRA, which is not supported")
+    if file.metadata.get("adapter.type") != "lora":
+        reason = "it is a whole model" if TOKENS in file.tensors else "its adapter.type is not 'lora'"
+        raise FormatError(f"is not a plain LoRA adapter: {reason}")
+
+
 def read_adapter(path: Path, scale: float, architecture: str) -> Adapter:
     file = model_file.open(path)
     updates = {}
     norms = {}
     try:
-        if file.metadata.get("adapter.type") != "lora" or "adapter.alora.invocation_tokens" in file.metadata:
-            raise FormatError("is not a plain LoRA adapter")
+        _check_plain(file)
         if (theirs := file.metadata.get("general.architecture")) != architecture:
             raise FormatError(f"is for the architecture {theirs!r}, and the model is {architecture!r}")
         alpha = setting(file.metadata, "adapter.lora.alpha", float, 0.0)

@@ -199,6 +199,20 @@ def test_what_is_no_usable_adapter_says_what_it_is(tmp_path):
     refused("a pickle")
 
 
+@pytest.mark.parametrize(
+    ("keys", "tensor", "saying"),
+    [
+        ({}, "token_embd.weight", "it is a whole model"),
+        ({}, "direction.1", "its adapter.type is not 'lora'"),
+        ({"adapter.type": "lora", "adapter.alora.invocation_tokens": [1]}, "a.lora_a", "an activated LoRA"),
+    ],
+)
+def test_a_gguf_file_that_is_no_plain_adapter_says_what_it_is(tmp_path, keys, tensor, saying):
+    qcandle.save(tmp_path / "file", {tensor: np.ones((2, 2), "f4")}, {"general.architecture": "llama"} | keys)
+    with pytest.raises(QcandleError, match=saying):
+        added({tmp_path / "file": 1})
+
+
 def test_a_batch_depends_on_an_adapters_content_and_not_its_place(tmp_path, talker_path):
     def mark(*lora):
         return fingerprint(talker_path, Loading(lora=list(map(str, lora))), Generating(), {})["--lora"]
