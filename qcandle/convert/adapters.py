@@ -16,8 +16,6 @@ from qcandle.files.values import setting
 from qcandle.progress import Progress
 from qcandle.tensor.qtensor import QTensor
 
-_PEFT_FILES = (layout.ADAPTER_CONFIG, layout.ADAPTER_WEIGHTS, layout.ADAPTER_PICKLE)
-
 
 def adapter_files(source: Source, progress: Progress) -> list[Path]:
     """One GGUF file, or PEFT's config and weights. Either of those stands for its folder."""
@@ -26,7 +24,7 @@ def adapter_files(source: Source, progress: Progress) -> list[Path]:
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):
         path = hub.fetch(name, progress, choose_adapter)
-    if path.name in _PEFT_FILES and os.path.exists(path):
+    if path.name in layout.ADAPTER_FILES and os.path.exists(path):
         path = path.parent
     if os.path.isdir(path):
         try:
@@ -34,6 +32,8 @@ def adapter_files(source: Source, progress: Progress) -> list[Path]:
         except OSError as error:
             raise access_error("open", path, error) from None
         return [path / file for file in choose_adapter(listing, None, path)]
+    if path.name == layout.WEIGHTS and os.path.exists(path):
+        raise FormatError(f"{path} is a whole model, not a LoRA adapter")
     if path.suffix == ".safetensors" and os.path.exists(path):
         raise MissingError(f"a PEFT adapter is named {layout.ADAPTER_WEIGHTS}, beside its config, and {path} is not")
     return [path]

@@ -50,6 +50,10 @@ def _matching(models: Collection[str], selector: str | None, tags: Sequence[str]
     return _having(f"{re.escape(selector)}_", distinct) if selector else distinct  # such as Q4_K for Q4_K_M
 
 
+def adapter_as_model(owner: object) -> FormatError:
+    return FormatError(f"{owner} is a LoRA adapter, not a model: name its base model, and give it as --lora")
+
+
 def choose(files: Collection[str], selector: str | None, owner: object, tags: Sequence[str] = USUAL_TAGS) -> list[str]:
     """The files of one GGUF model, or those that conversion knows by name.
 
@@ -68,7 +72,7 @@ def choose(files: Collection[str], selector: str | None, owner: object, tags: Se
     if matching:
         raise InputError(f"{owner} has several such files; name one of them: {', '.join(matching)}")
     if layout.ADAPTER_CONFIG in files and not models:
-        raise FormatError(f"{owner} is a LoRA adapter, not a model: name its base model, and give it as --lora")
+        raise adapter_as_model(owner)
     offer = f"; it has {', '.join(models)}" if models else ""
     raise MissingError(
         f"{owner} has no {f'file that matches {selector!r}' if selector else 'GGUF or safetensors'}{offer}"

@@ -10,9 +10,10 @@ from qcandle.errors import FormatError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"  # this and the next two are PEFT's
+ADAPTER_CONFIG = "adapter_config.json"  # this and the next three are PEFT's
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_PICKLE = "adapter_model.bin"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE)
 WORD_LIST = "vocab.txt"
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", WORD_LIST)
 MODULES = "modules.json"  # this and the next two are sentence-transformers'

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from qcandle.convert import hub, layout
-from qcandle.convert.choosing import ORIGINAL_TAGS, USUAL_TAGS, choose
+from qcandle.convert.choosing import ORIGINAL_TAGS, USUAL_TAGS, adapter_as_model, choose
 from qcandle.convert.recipes import recipe_named, usual_overrides
 from qcandle.errors import access_error
 from qcandle.files import model_file
@@ -24,6 +24,8 @@ def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Pa
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):
         return hub.fetch(name, progress, partial(choose, tags=tags)), name.selector
+    if path.name in layout.ADAPTER_FILES and os.path.exists(path):
+        raise adapter_as_model(path)
     if os.path.isdir(path):
         try:
             first = choose(os.listdir(path), None, path, tags)[0]

@@ -189,14 +189,16 @@ def test_what_is_no_usable_adapter_says_what_it_is(tmp_path):
     refused("has no adapter_config.json")
     write_peft(tmp_path, SHAPES)
     refused("not known for 'gemma2'", contents=talker.contents("gemma2"))
-    with pytest.raises(QcandleError, match=r"is a LoRA adapter, not a model.*--lora"):
-        qcandle.load(tmp_path)
     weights = tmp_path / "adapter_model.safetensors"
+    for source in (tmp_path, weights, tmp_path / "adapter_config.json"):
+        with pytest.raises(QcandleError, match=r"is a LoRA adapter, not a model.*--lora"):
+            qcandle.load(source)
     weights.write_bytes(weights.read_bytes()[:-9])
     refused("truncated or damaged")
     refused("is named adapter_model.safetensors", weights.rename(tmp_path / "mine.safetensors"))
     (tmp_path / "adapter_model.bin").touch()
     refused("a pickle")
+    refused("a whole model", (tmp_path / "mine.safetensors").rename(tmp_path / "model.safetensors"))
 
 
 @pytest.mark.parametrize(
