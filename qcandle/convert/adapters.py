@@ -28,7 +28,8 @@ def adapter_files(source: Source, progress: Progress) -> list[Path]:
         path = path.parent
     if os.path.isdir(path):
         try:
-            listing = os.listdir(path)
+            inner = path.glob(f"*/{layout.ADAPTER_WEIGHTS}")  # such as a trainer's checkpoints, to name in an error
+            listing = os.listdir(path) + [file.relative_to(path).as_posix() for file in inner]
         except OSError as error:
             raise access_error("open", path, error) from None
         return [path / file for file in choose_adapter(listing, None, path)]

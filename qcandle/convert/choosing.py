@@ -94,4 +94,7 @@ def choose_adapter(files: Collection[str], selector: str | None, owner: object) 
         )
     if layout.is_checkpoint(files):
         raise FormatError(f"{owner} is a whole model, not a LoRA adapter")
+    ending = f"/{layout.ADAPTER_WEIGHTS}"
+    if inner := sorted(file.removesuffix(ending) for file in files if file.endswith(ending)):
+        raise MissingError(f"{owner} has no {missing[0]}; name one of its subfolders: {', '.join(inner)}")
     raise MissingError(f"{owner} is no LoRA adapter: it has no {missing[0]}, and no GGUF file")

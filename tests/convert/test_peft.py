@@ -187,6 +187,8 @@ def test_what_is_no_usable_adapter_says_what_it_is(tmp_path):
             added({source: 1}, contents)
 
     refused("has no adapter_config.json")
+    write_peft(tmp_path / "checkpoint-5", SHAPES)
+    refused("name one of its subfolders: checkpoint-5")
     write_peft(tmp_path, SHAPES)
     refused("not known for 'gemma2'", contents=talker.contents("gemma2"))
     weights = tmp_path / "adapter_model.safetensors"
