@@ -19,7 +19,7 @@ from qcandle.tensor.qtensor import QTensor
 
 def adapter_files(source: Source, progress: Progress) -> list[Path]:
     """One GGUF file, or PEFT's config and weights. Either of those stands for its folder."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike) or source == "":
         raise InputError(f"an adapter is a path or a hub name, not {source!r}")
     path = Path(os.path.expanduser(source))
     if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):

@@ -186,6 +186,7 @@ def test_what_is_no_usable_adapter_says_what_it_is(tmp_path):
         with pytest.raises(QcandleError, match=saying):
             added({source: 1}, contents)
 
+    refused("is a path or a hub name, not ''", "")
     refused("has no adapter_config.json")
     write_peft(tmp_path / "checkpoint-5", SHAPES)
     refused("name one of its subfolders: checkpoint-5")
