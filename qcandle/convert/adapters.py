@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from math import isfinite
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from qcandle.files.adapters import Adapter, read_adapter
 from qcandle.files.values import setting
 from qcandle.progress import Progress
 from qcandle.tensor.qtensor import QTensor
+
+_MAX_SCALE = 3e38
 
 
 def adapter_files(source: Source, progress: Progress) -> list[Path]:
@@ -43,8 +44,8 @@ def adapter_files(source: Source, progress: Progress) -> list[Path]:
 def locate_adapters(scales: Mapping[Any, float], progress: Progress) -> list[tuple[Path, float]]:
     """The first file of each. This needs no model, so a mistake shows before one is fetched."""
     for source, scale in scales.items():
-        if not (isinstance(scale, Real) and isfinite(scale)):
-            raise InputError(f"the scale of {source} must be a number, not {scale!r}")
+        if not (isinstance(scale, Real) and abs(scale) <= _MAX_SCALE):
+            raise InputError(f"the scale of {source} must be a number that float32 holds, not {scale!r}")
     return [(adapter_files(source, progress)[0], scale) for source, scale in scales.items()]
 
 

@@ -218,6 +218,12 @@ def test_a_gguf_file_that_is_no_plain_adapter_says_what_it_is(tmp_path, keys, te
         added({tmp_path / "file": 1})
 
 
+@pytest.mark.parametrize("scale", ["1", None, np.nan, -1e39, pytest.param(10**400, id="huge")])
+def test_a_bad_scale_is_named(scale):
+    with pytest.raises(QcandleError, match="the scale of a must be a number"):
+        locate_adapters({"a": scale}, silent)
+
+
 def test_a_batch_depends_on_an_adapters_content_and_not_its_place(tmp_path, talker_path):
     def mark(*lora):
         return fingerprint(talker_path, Loading(lora=list(map(str, lora))), Generating(), {})["--lora"]
