@@ -20,6 +20,7 @@ from qcandle.convert.settings import Settings
 from qcandle.convert.translation import Translation
 from qcandle.convert.weights import Weight, Weights, read_weights
 from qcandle.errors import FormatError
+from qcandle.files import foreign
 from qcandle.files.adapters import Factors, side_by_side
 from qcandle.tensor.qtensor import QTensor
 
@@ -135,10 +136,15 @@ def _check_whole_tensor(key: str, weight: Weight, translation: Translation, mode
 
 
 def _stored(folder: Path) -> Weights:
+    path = folder / layout.ADAPTER_WEIGHTS
     try:
-        stored = read_weights(folder / layout.ADAPTER_WEIGHTS)
+        stored = read_weights(path)
     except SafetensorError as error:
-        raise FormatError(f"{layout.ADAPTER_WEIGHTS} is truncated or damaged: {error}") from None
+        with path.open("rb") as file:
+            reason = foreign.describe_stand_in(file.read(256)) or f"is truncated or damaged: {error}"
+        raise FormatError(f"{path.name} {reason}") from None
+    if not stored:
+        raise FormatError(f"{path.name} has no tensors")
     kept = {key.removeprefix(_WRAPPER): weight for key, weight in stored.items() if not _FOR_TRAINING.search(key)}
     for key, weight in kept.items():
         weight.check_unquantized(key)
