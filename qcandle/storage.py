@@ -77,10 +77,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def check_free(path: Path) -> None:
     """A folder is never written over, since it may hold files that its writer knows nothing of."""
     try:
-        if os.path.lexists(path) and not (path.is_dir() and not os.listdir(path)):
-            raise AccessError(f"cannot write the folder {path}: it is there already; name a new or an empty one")
-    except PermissionError as error:
+        entries = os.listdir(path) if path.is_dir() else None
+    except OSError as error:
         raise access_error("write", path, error) from error
+    if entries:  # perhaps only the partial folder of a run that was killed
+        raise AccessError(f"the folder {path} is there already, and holds {min(entries)}; name a new or an empty one")
+    if entries is None and os.path.lexists(path):
+        raise AccessError(f"cannot write the folder {path}: a file has that name")
 
 
 @contextmanager

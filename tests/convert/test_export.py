@@ -111,6 +111,14 @@ def test_a_failure_on_the_way_leaves_nothing(tmp_path):
         assert list(tmp_path.iterdir()) == []
 
 
+def test_what_is_in_the_way_is_named_and_kept(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    for folder, saying in ((tmp_path, "holds config.json"), (tmp_path / "config.json", "a file has that name")):
+        with pytest.raises(QcandleError, match=saying):
+            export(folder, *talker.contents())
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
 def test_settings_for_generating_and_several_templates(tmp_path):
     metadata, arrays = talker.contents()
     keys = {"tokenizer.ggml.eot_token_id": 5, "general.sampling.temp": 0.5, "tokenizer.chat_template.tool_use": "tools"}
