@@ -127,6 +127,12 @@ def test_settings_for_generating_and_several_templates(tmp_path):
     assert "pad_token" not in json.loads((tmp_path / "tokenizer_config.json").read_text())  # it is the letter h
 
 
+def test_no_limit_on_top_k_is_written_as_transformers_has_it(tmp_path):
+    metadata, arrays = talker.contents()
+    export(tmp_path, metadata | {"general.sampling.top_k": -1}, arrays)
+    assert json.loads((tmp_path / "generation_config.json").read_text())["top_k"] == 0
+
+
 def assert_same_ids(metadata):
     ours = qcandle.Tokenizer(metadata)
     theirs = tokenizers.Tokenizer.from_str(tokenizer_json(ours, 0))

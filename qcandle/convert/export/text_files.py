@@ -28,7 +28,8 @@ def generation_config(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     vocabulary = tokenizer._vocabulary
     ends = sorted(vocabulary.turn_ends, key=lambda token: (token != vocabulary.eos, token))
     settings = token_ids(tokenizer) | {"eos_token_id": ends or None, "suppress_tokens": vocabulary.suppressed or None}
-    sampling = {"top_k": setting(model.metadata, "general.sampling.top_k", int, None)}
+    top_k = setting(model.metadata, "general.sampling.top_k", int, None)
+    sampling = {"top_k": 0 if top_k == -1 else top_k}  # both mean no limit, but transformers refuses -1
     for theirs, ours in SAMPLING.items():
         value = setting(model.metadata, f"general.sampling.{ours}", float, None)
         sampling[theirs] = value and short(value)
