@@ -124,7 +124,7 @@ def test_settings_for_generating_and_several_templates(tmp_path):
     keys = {"tokenizer.ggml.eot_token_id": 5, "general.sampling.temp": 0.5, "tokenizer.chat_template.tool_use": "tools"}
     export(tmp_path, metadata | keys | {"tokenizer.ggml.padding_token_id": 104}, arrays)
     assert keys.items() <= open_folder(tmp_path).metadata.items()
-    assert "pad_token" not in json.loads((tmp_path / "tokenizer_config.json").read_text())  # it is the letter h
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["pad_token"] is None  # it is the letter h
 
 
 def test_no_limit_on_top_k_is_written_as_transformers_has_it(tmp_path):

@@ -188,3 +188,4 @@ def test_files_with_llama_cpps_keys_give_the_same_logits(tmp_path, torch, transf
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
     ids = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert ids == qcandle.Tokenizer.from_file(path).encode_chat(chat)
+    assert len(theirs) <= model.config.vocab_size

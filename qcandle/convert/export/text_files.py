@@ -40,16 +40,19 @@ def generation_config(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     return {key: value for key, value in (settings | sampling).items() if value is not None}
 
 
-def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str]:
-    """Naming an ordinary token would make transformers look for it whole, and change the ids of a text."""
+def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str | None]:
+    """Naming an ordinary token would make transformers look for it whole, and change the ids of a text.
+
+    One that is left out would get a class's default, which may be beyond the vocabulary. So it is null.
+    """
     vocabulary = tokenizer._vocabulary
-    texts = {token: text for text, token in (vocabulary.added | vocabulary.controls).items()}
+    texts: dict[int | None, str] = {token: text for text, token in (vocabulary.added | vocabulary.controls).items()}
     named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
     named["mask"] = setting(model.metadata, PREFIX + "mask_token_id", int, None)
     if not model.config.causal:
         named["cls"] = next(iter(tokenizer._opening), None)
         named["sep"] = next(iter(tokenizer._closing), None)
-    return {f"{name}_token": texts[token] for name, token in named.items() if token in texts}
+    return {f"{name}_token": texts.get(token) for name, token in named.items()}
 
 
 def _templates(model: Original) -> dict[str, str]:
