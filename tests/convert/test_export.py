@@ -133,6 +133,15 @@ def test_no_limit_on_top_k_is_written_as_transformers_has_it(tmp_path):
     assert json.loads((tmp_path / "generation_config.json").read_text())["top_k"] == 0
 
 
+@pytest.mark.parametrize(("variant", "splitting"), [("qwen2", "qwen2"), ("qwen35moe", "qwen35")])
+def test_a_warning_says_when_transformers_would_split_text_otherwise(tmp_path, recwarn, variant, splitting):
+    metadata, arrays = talker.contents(variant)
+    export(tmp_path / "usual", metadata | {"tokenizer.ggml.pre": splitting}, arrays)
+    assert not recwarn
+    export(tmp_path / "other", metadata, arrays)
+    assert "PreTrainedTokenizerFast" in str(recwarn.pop().message)
+
+
 def assert_same_ids(metadata):
     ours = qcandle.Tokenizer(metadata)
     theirs = tokenizers.Tokenizer.from_str(tokenizer_json(ours, 0))

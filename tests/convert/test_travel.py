@@ -13,7 +13,7 @@ from qcandle.convert.folder import open_folder
 from qcandle.convert.merge import merged
 from qcandle.progress import silent
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft", "ignore:AutoTokenizer splits")]
 
 IDS = np.random.default_rng(0).integers(5, 55, 70).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 5.0}

@@ -16,6 +16,7 @@ from qcandle.text.tokenizer import Tokenizer
 from qcandle.text.vocabulary import PREFIX
 
 _TEMPLATE = "tokenizer.chat_template"
+_IMPOSED_SPLITTINGS = {"qwen2": "qwen2", "qwen35moe": "qwen35"}  # by AutoTokenizer, whatever tokenizer.json says
 
 
 def token_ids(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -62,10 +63,11 @@ def _templates(model: Original) -> dict[str, str]:
 
 
 def _warn_if_overridden(model: Original, tokenizer: Tokenizer) -> None:
+    if not (imposed := _IMPOSED_SPLITTINGS.get(model.architecture)):
+        return
     scheme = tokenizer._scheme
-    is_qwens = isinstance(scheme, BytePairs) and scheme._splitting.patterns == SPLITTINGS["qwen2"].patterns
-    if model.architecture == "qwen2" and not is_qwens:
-        reason = "AutoTokenizer splits text in Qwen's way for every qwen2, and this model has another"
+    if not (isinstance(scheme, BytePairs) and scheme._splitting.patterns == SPLITTINGS[imposed].patterns):
+        reason = f"AutoTokenizer splits text in Qwen's way for every {model.architecture}, and this model has another"
         warnings.warn(f"{reason}: load its tokenizer with PreTrainedTokenizerFast", stacklevel=2)
 
 
