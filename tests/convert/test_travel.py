@@ -171,6 +171,14 @@ def test_a_reranker_with_no_head_becomes_a_classifier(tmp_path, torch, transform
     assert score == pytest.approx(qcandle.load(path).rerank("a", ["b"])[0], abs=2e-3)
 
 
+def test_a_template_keeps_an_end_that_is_an_ordinary_token(tmp_path, transformers):
+    metadata, tensors = talker.contents()
+    metadata |= {"tokenizer.ggml.eos_token_id": ord('"'), "tokenizer.chat_template": "\na{{ eos_token }}b"}
+    reloaded(qcandle.open(tiny.write(tmp_path / "m", metadata, tensors)), tmp_path / "back", transformers)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "back")
+    assert theirs.apply_chat_template([{"role": "user", "content": ""}])["input_ids"] == list(b'\na"b')
+
+
 OTHERS_FILES = [name for name, (architecture, _, _) in tiny.VARIANTS.items() if architecture in FAMILIES]
 INEXPRESSIBLE = ("llama-rope-freqs-long", "mixtral", "mixtral-gains", "qwen35-epsilon")
 

@@ -1,5 +1,6 @@
 """A checkpoint's files about text: its tokenizer's, its chat template, and its settings for generating."""
 
+import json
 import warnings
 from typing import Any
 
@@ -41,6 +42,12 @@ def generation_config(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     return {key: value for key, value in (settings | sampling).items() if value is not None}
 
 
+def _roles(tokenizer: Tokenizer) -> dict[str, int | None]:
+    """The tokens that a chat template knows by name."""
+    vocabulary = tokenizer._vocabulary
+    return {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
+
+
 def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str | None]:
     """Naming an ordinary token would make transformers look for it whole, and change the ids of a text.
 
@@ -48,7 +55,7 @@ def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str | None
     """
     vocabulary = tokenizer._vocabulary
     texts: dict[int | None, str] = {token: text for text, token in (vocabulary.added | vocabulary.controls).items()}
-    named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
+    named = _roles(tokenizer)
     named["mask"] = setting(model.metadata, PREFIX + "mask_token_id", int, None)
     if not model.config.causal:
         named["cls"] = next(iter(tokenizer._opening), None)
@@ -60,6 +67,16 @@ def _templates(model: Original) -> dict[str, str]:
     metadata = with_usual_keys(model.metadata)
     keys = [key for key in metadata if f"{key}.".startswith(f"{_TEMPLATE}.") and key != RERANK_TEMPLATE]
     return {key[len(_TEMPLATE) + 1 :] or "default": setting(metadata, key, str) for key in keys}
+
+
+def _with_own_variables(template: str, tokenizer: Tokenizer, named: dict[str, str | None]) -> str:
+    """transformers gives a template only the tokens that are `named`, so it must set any others itself."""
+    for role, token in _roles(tokenizer).items():
+        variable = f"{role}_token"
+        if token is not None and not named[variable] and variable in template:
+            text = json.dumps(tokenizer._vocabulary.tokens[token], ensure_ascii=False)
+            template = f"{{% set {variable} = {text} %}}\n{template}"  # Jinja drops a block's newline
+    return template
 
 
 def _warn_if_overridden(model: Original, tokenizer: Tokenizer) -> None:
@@ -75,15 +92,16 @@ def tokenizer_files(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     """By name: a text, or what to write as JSON."""
     _warn_if_overridden(model, tokenizer)
     token_types = len(model.tensors.get("token_types.weight", ()))
+    named = _named_tokens(model, tokenizer)
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # a family's own class would replace parts of tokenizer.json
         "model_max_length": model.config.context_length,
         "model_input_names": ["input_ids", *(["token_type_ids"] if token_types > 1 else []), "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        **_named_tokens(model, tokenizer),
+        **named,
     }
     files = {"tokenizer.json": tokenizer_json(tokenizer, token_types), "tokenizer_config.json": settings}
-    templates = _templates(model)
+    templates = {name: _with_own_variables(source, tokenizer, named) for name, source in _templates(model).items()}
     if list(templates) == ["default"]:
         files["chat_template.jinja"] = templates["default"]
     elif templates:
