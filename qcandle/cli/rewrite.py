@@ -36,7 +36,9 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 
 def _report(paths: list[Path], quiet: bool) -> None:
-    for path in [] if quiet else paths:
+    if quiet:
+        return
+    for path in paths:
         files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
         console.notice(f"wrote {path} ({console.size(sum(file.stat().st_size for file in files))})")
 

@@ -21,13 +21,12 @@ from qcandle.convert.translation import Translation
 from qcandle.convert.weights import Weight, Weights, read_weights
 from qcandle.errors import FormatError
 from qcandle.files import foreign
-from qcandle.files.adapters import Factors, side_by_side
+from qcandle.files.adapters import HEAD, TOKENS, Factors, side_by_side
 from qcandle.tensor.qtensor import QTensor
 
 _WRAPPER = "base_model.model."
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>(embedding_)?[AB])(\.default)?(\.weight)?")
 _FOR_TRAINING = re.compile(r"\.lora_(velora|monteclora)_")
-_TABLES = ("token_embd.weight", "output.weight")
 _PROJECTION = re.compile(r"blk\.(\d+)\.(attn_(?:q|k|v|qkv))\.weight")
 _ROWS_AT_ONCE = 4096
 
@@ -71,13 +70,13 @@ def _update(module: str, sides: Weights, config: Settings) -> Update:
 
 
 def _translated(key: str, weight: Weight, translation: Translation) -> Weights:
-    """Nothing, for a part that the GGUF model leaves out, such as a vision tower. It has no effect on text."""
-    settings = translation.weights({})
+    """What conversion makes of one tensor: one or several under GGUF's names, or none if it is not used."""
+    always_added = translation.weights({})  # such as RoPE's factors
     try:
         found = translation.weights({key: weight})
     except FormatError:
         raise FormatError(f"this model has no place for its {key!r} of shape {weight.shape}") from None
-    return {name: weight for name, weight in found.items() if name not in settings}
+    return {name: found[name] for name in found if name not in always_added}
 
 
 def _as_the_file_has_it(name: str, factors: Factors, model: Original) -> Iterator[tuple[str, Factors]]:
@@ -90,8 +89,8 @@ def _as_the_file_has_it(name: str, factors: Factors, model: Original) -> Iterato
     places = model.fused_rows(int(layer))
     height = places["attn_v"].stop
     if part == "attn_qkv" and len(factors.b) == height:
-        for part, rows in places.items():
-            yield f"blk.{layer}.{part}.weight", Factors(factors.a, factors.b[rows.start : rows.stop])
+        for separate, rows in places.items():
+            yield f"blk.{layer}.{separate}.weight", Factors(factors.a, factors.b[rows.start : rows.stop])
     elif part != "attn_qkv" and len(factors.b) == len(places[part]):
         padding = (places[part].start, height - places[part].stop)
         yield f"blk.{layer}.attn_qkv.weight", Factors(factors.a, np.pad(factors.b, [padding, (0, 0)]))
@@ -127,10 +126,10 @@ def _is_same_table(saved: Weight, table: QTensor) -> bool:
 def _check_whole_tensor(key: str, weight: Weight, translation: Translation, model: Original) -> None:
     """PEFT saves the tables of tokens beside their factors. That is harmless while they are the model's own."""
     for name, saved in _translated(key.replace(".base_layer.", "."), weight, translation).items():
-        if name not in _TABLES:
+        if name not in (TOKENS, HEAD):
             kind = "a trained bias" if name.endswith(".bias") else "a whole tensor"
             raise FormatError(f"it has {kind}, {key!r}, which is not supported; merge the adapter with PEFT instead")
-        table = model.tensors.get(name, model.tensors.get(_TABLES[0]))
+        table = model.tensors.get(name, model.tensors.get(TOKENS))
         if table is None or not _is_same_table(saved, table):
             raise FormatError(f"its {key!r} of shape {saved.shape} is not this model's table of tokens")
 
@@ -169,7 +168,7 @@ def read_peft(folder: Path, model: Original) -> dict[str, Factors]:
 
     found: dict[str, list[Factors]] = defaultdict(list)
     for module, sides in modules.items():
-        if translation.leaves_out(f"{module}.weight"):
+        if translation.leaves_out(f"{module}.weight"):  # such as a vision tower, which has no effect on text
             continue
         for name, update in _translated(f"{module}.weight", _update(module, sides, config), translation).items():
             if not isinstance(update, Update):

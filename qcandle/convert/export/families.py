@@ -134,7 +134,7 @@ def _gemma(model: Original, model_type: str) -> dict[str, Any]:
     return _like_llama(model, model_type) | {
         "layer_types": _sliding_layers(model),
         "sliding_window": model.key("attention.sliding_window") or config.context_length,
-        "final_logit_softcapping": config.logit_cap and short(config.logit_cap),
+        "final_logit_softcapping": short(config.logit_cap) if config.logit_cap else None,
     }
 
 

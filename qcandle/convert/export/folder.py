@@ -15,6 +15,7 @@ from qcandle.convert.export.text_files import generation_config, token_ids, toke
 from qcandle.convert.retype import retyped
 from qcandle.convert.weights import Weight, Weights
 from qcandle.errors import FormatError
+from qcandle.files.adapters import HEAD
 from qcandle.files.model_file import ModelFile
 from qcandle.files.safetensors_writer import save_safetensors
 from qcandle.models.decoder import Decoder, build
@@ -25,7 +26,6 @@ from qcandle.tensor.qtensor import Deferred, QTensor, from_array
 from qcandle.text.tokenizer import Tokenizer
 
 _TORCH_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_HEAD = "output.weight"
 _ANSWERS = "cls.output.weight"
 
 
@@ -47,11 +47,11 @@ def _class_name(description: Description, network: Decoder) -> str:
 
 def _settle_heads(model: Original, network: Decoder, weights: Weights) -> dict[str, Any]:
     """Leave in `weights` the one head that the class has, and return its settings."""
-    is_tied = _HEAD not in weights and model.config.predicts_tokens
+    is_tied = HEAD not in weights and model.config.predicts_tokens
     answers = weights.pop(_ANSWERS, None) if model.config.causal else None
     if "logits" in network.results:  # of which a reranker's yes and no are two
         return {"tie_word_embeddings": is_tied}
-    weights.pop(_HEAD, None)
+    weights.pop(HEAD, None)
     if not answers:
         return {"tie_word_embeddings": is_tied}
     rows = answers.load()

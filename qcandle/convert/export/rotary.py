@@ -25,6 +25,8 @@ def _factors(model: Original, name: str, rope: RopeConfig) -> NDArray[np.float32
 
 def _blends(factors: NDArray[np.float32], rope: RopeConfig) -> Iterator[tuple[int, float, float]]:
     """How much of a pair's speed is kept is a line over its turns, and two neighbours on the slope give that line."""
+    if factors[-1] <= 1:  # Llama 3 slows its slowest pair
+        return
     yield _LLAMA3
     length = _LLAMA3[0]  # any other would do, with the turns in proportion
     turns = length * rope.frequencies() / (2 * np.pi)
@@ -40,7 +42,7 @@ def _blends(factors: NDArray[np.float32], rope: RopeConfig) -> Iterator[tuple[in
 
 def _llama3(factors: NDArray[np.float32], rope: RopeConfig) -> dict[str, Any]:
     """The file has only the factors that the settings gave. Any settings that give them again will do."""
-    for length, low, high in _blends(factors, rope) if factors[-1] > 1 else ():
+    for length, low, high in _blends(factors, rope):
         scaling = {
             "rope_type": "llama3",
             "factor": short(factors[-1]),

@@ -34,7 +34,7 @@ def generation_config(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     sampling = {"top_k": 0 if top_k == -1 else top_k}  # both mean no limit, but transformers refuses -1
     for theirs, ours in SAMPLING.items():
         value = setting(model.metadata, f"general.sampling.{ours}", float, None)
-        sampling[theirs] = value and short(value)
+        sampling[theirs] = None if value is None else short(value)
     if sampling["temperature"] == 0:  # transformers refuses a temperature of 0
         sampling = {"do_sample": False, "repetition_penalty": sampling["repetition_penalty"]}
     elif any(value is not None for value in sampling.values()):

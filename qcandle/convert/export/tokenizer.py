@@ -145,12 +145,13 @@ def _added_tokens(tokenizer: Tokenizer) -> list[Any]:
 
 def _frame(tokenizer: Tokenizer, published: Any, token_types: int) -> Any:
     """The tokens around one text, and around two. A template's own names for them are safe from its syntax."""
-    given = {"opening": tokenizer._opening, "closing": tokenizer._closing, "reopening": tokenizer._reopening}
-    if not (given["opening"] or given["closing"]):
+    if not (tokenizer._opening or tokenizer._closing):
         return None
+    given = {"opening": tokenizer._opening, "closing": tokenizer._closing, "reopening": tokenizer._reopening}
+    absent = {name for name, ids in given.items() if not ids}
     second_type = 0 if tokenizer._reopening or token_types < 2 else 1
-    single = [part for part in ("opening", "$A", "closing") if given.get(part, True)]
-    second = [f"{part}:{second_type}" for part in ("reopening", "$B", "closing") if given.get(part, True)]
+    single = [part for part in ("opening", "$A", "closing") if part not in absent]
+    second = [f"{part}:{second_type}" for part in ("reopening", "$B", "closing") if part not in absent]
     specials = [
         {"id": name, "ids": ids, "tokens": [published.id_to_token(ids[0]) or name]}
         for name, ids in given.items()
