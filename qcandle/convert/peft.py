@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from qcandle.convert import layout, peft_config
-from qcandle.convert.export.families import describe
+from qcandle.convert.export.families import FAMILIES, describe
 from qcandle.convert.export.original import Original
 from qcandle.convert.families.granite import with_shared_network
 from qcandle.convert.settings import Settings
@@ -150,13 +150,21 @@ def _stored(folder: Path) -> Weights:
     return kept
 
 
+def _translation(model: Original) -> Translation:
+    if model.architecture not in FAMILIES:
+        advice = "make it a GGUF file with llama.cpp's convert_lora_to_gguf.py"
+        raise FormatError(f"PEFT's names are not known for {model.architecture!r}; {advice}")
+    translation = describe(model).translation()
+    if translation.architecture == "granite":  # a file does not say if it was Granite 3 or 4
+        return with_shared_network(translation)
+    return translation
+
+
 def read_peft(folder: Path, model: Original) -> dict[str, Factors]:
     """By the names of the model's tensors."""
     config = Settings.read(folder / layout.ADAPTER_CONFIG)
     peft_config.check_plain(config)
-    translation = describe(model).translation()
-    if translation.architecture == "granite":  # a file does not say if it was Granite 3 or 4
-        translation = with_shared_network(translation)
+    translation = _translation(model)
 
     modules: dict[str, Weights] = defaultdict(dict)
     for key, weight in _stored(folder).items():

@@ -191,7 +191,7 @@ def test_what_is_no_usable_adapter_says_what_it_is(tmp_path):
     write_peft(tmp_path / "checkpoint-5", SHAPES)
     refused("name one of its subfolders: checkpoint-5")
     write_peft(tmp_path, SHAPES)
-    refused("not known for 'gemma2'", contents=talker.contents("gemma2"))
+    refused("not known for 'gemma2'.*convert_lora_to_gguf", contents=talker.contents("gemma2"))
     weights = tmp_path / "adapter_model.safetensors"
     for source in (tmp_path, weights, tmp_path / "adapter_config.json"):
         with pytest.raises(QcandleError, match=r"is a LoRA adapter, not a model.*--lora"):
