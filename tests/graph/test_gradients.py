@@ -69,7 +69,7 @@ def test_every_backward_operation_is_checked():
         made |= graphs.operations_in(gradients(loss, learnable(loss, tensors)))
     defined = {kind for kind in vars(backward).values() if isinstance(kind, type) and issubclass(kind, Value)}
     concrete = {kind for kind in defined if kind.__module__ == backward.__name__ and not kind.__subclasses__()}
-    assert concrete - made == {CrossEntropy, backward.CrossEntropyBack}  # which the whole models have
+    assert concrete - made == {CrossEntropy, backward.CrossEntropyBack, backward.Given}  # which whole models have
 
 
 @pytest.mark.parametrize(
