@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from support import blocks, tiny
+from support import blocks, references, tiny
 from support.cases import CASES
 from support.gradients import ATTENTION_VARIANTS, DIFFERENTIABLE, learnable, model_of, with_factors
 from support.graphs import Builder
 
 from qcandle.backends.cpu import learner as cpu_learner
 from qcandle.backends.interface import Reading, Settings
+from qcandle.backends.learning import Update
 from qcandle.devices import training_device_named
 from qcandle.progress import silent
 
@@ -88,6 +89,38 @@ def adapted(name, matrices):
 @pytest.mark.parametrize("name", slow_but(["llama"], ["llama", "phi3", "mixtral"]))
 def test_adapters_over_quantized_weights(name):
     assert_agrees(*adapted(name, "Q4_0"), texts(40, 9), ROUNDED)
+
+
+def test_an_adapter_against_plain_numpy():
+    """With no Numba to compile, it is quick enough for emulated platforms."""
+    sizes = {"embedding_length": 96, "feed_forward_length": 128}
+    metadata, _ = tiny.contents("llama", **sizes)
+    logits, tensors, names = adapted("llama", "Q4_0")
+    (text,) = texts(21)
+
+    def true_loss(factors):
+        weights = {name: np.asarray(tensor, np.float64) for name, tensor in tensors.items()}
+        for matrix in {name.rpartition(".")[0] for name in names}:
+            weights[matrix] += factors[f"{matrix}.lora_b"] @ factors[f"{matrix}.lora_a"]
+        scores = references.log_softmax(references.llama_states(metadata, weights, text.ids)[1])
+        return -sum(scores[row, target] for row, target in enumerate(text.targets) if target >= 0)
+
+    learner = learner_of("cpu", logits, tensors, names)
+    factors = {name: learned.values.astype(np.float64) for name, learned in learner.learned.items()}
+    loss, gradients = gradients_of(learner, [text])
+    assert loss == pytest.approx(true_loss(factors), rel=ROUNDED / 10)
+    for name, gradient in gradients.items():
+        length = np.linalg.norm(gradient)
+        up, down = (true_loss(factors | {name: factors[name] + step * gradient / length}) for step in (1e-5, -1e-5))
+        assert (up - down) / 2e-5 == pytest.approx(length, rel=ROUNDED / 2), name
+
+    learner.update(Update(1, 1 / learner.gradient_norm(), 1e-3, (0.9, 0.999), 1e-8, 0.0))
+    assert true_loss({name: learned.values for name, learned in learner.learned.items()}) < 0.99 * loss
+
+
+@pytest.mark.slow
+def test_other_targets(each_target):
+    test_an_adapter_against_plain_numpy()
 
 
 def test_no_bit_depends_on_the_threads_or_on_earlier_steps():
