@@ -11,6 +11,7 @@ from qcandle.backends.cpu import learner as cpu_learner
 from qcandle.backends.interface import Reading, Settings
 from qcandle.backends.learning import Update
 from qcandle.devices import training_device_named
+from qcandle.graph.operations import Linear
 from qcandle.progress import silent
 
 EXACT, ROUNDED = 1e-4, 0.1  # as shares of a gradient's length. Random weights magnify the rounding of activations.
@@ -77,6 +78,13 @@ def test_operation(case):
 def test_every_weight_of_a_whole_model(name):
     (logits,), tensors = model_of(name)
     assert_agrees(logits, tensors, learnable(logits, tensors), texts(23, 4), EXACT)
+
+
+def test_scattered_rows_of_whole_groups():
+    """Latent attention takes such rows. They are copied to be gathered, and not again to be padded."""
+    builder = Builder()
+    logits = with_head(builder, Linear(builder.rows(64), builder.parameter(9, 64).part(np.array([7, 1, 4]))))
+    assert_agrees(logits, builder.tensors, list(builder.tensors), texts(9), EXACT)
 
 
 def adapted(name, matrices):

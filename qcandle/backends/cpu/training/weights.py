@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +27,14 @@ class LearningWeights(Placed):
         super().__init__(order, tensors, settings._replace(mmap=True), passed_back)
         self.learned = learned
         self._parameters = {p for value in order for p in value.parameters() if p.name in learned}
+        self._copied_matrices = {
+            parameter
+            for parameter in self._parameters & self.matrices.keys()
+            if not np.may_share_memory(self.matrices[parameter].blocks, learned[parameter.name].values)
+        }
+        for parameter in self._copied_matrices:  # scattered rows come as a tensor of their own, which is read-only
+            matrix = self.matrices[parameter]
+            self.matrices[parameter] = replace(matrix, blocks=np.require(matrix.blocks, requirements=["WRITEABLE"]))
 
     def refresh(self) -> None:
         """Bring up to date whatever had to be copied to be laid out."""
@@ -36,5 +45,5 @@ class LearningWeights(Placed):
                 self.vectors[parameter][: len(values)] = values
             if parameter in self.updates:
                 self.updates[parameter][:] = by_bands(values)
-            if parameter in self.matrices and not np.may_share_memory(self.matrices[parameter].blocks, whole):
+            if parameter in self._copied_matrices:
                 self.matrices[parameter].blocks.view(np.float32)[:, : values.shape[1]] = values
