@@ -1,18 +1,23 @@
 """The `cpu` device's losses and gradients, against `numba`'s."""
 
+import weakref
+
 import numpy as np
 import pytest
 from support import blocks, references, tiny
 from support.cases import CASES
 from support.gradients import ATTENTION_VARIANTS, DIFFERENTIABLE, learnable, model_of, with_factors
-from support.graphs import Builder
+from support.graphs import TOKENS, Builder
 
 from qcandle.backends.cpu import learner as cpu_learner
+from qcandle.backends.cpu.training import schedule
+from qcandle.backends.cpu.training.slopes import SLOPES
 from qcandle.backends.interface import Reading, Settings
 from qcandle.backends.learning import Update
 from qcandle.devices import training_device_named
-from qcandle.graph.operations import Linear
+from qcandle.graph.operations import Apply, Embed, Linear
 from qcandle.progress import silent
+from qcandle.tensor.qtensor import from_array
 
 EXACT, ROUNDED = 1e-4, 0.1  # as shares of a gradient's length. Random weights magnify the rounding of activations.
 QUICK_CASES = "linear", "gated and updated", "layer norm"
@@ -78,6 +83,26 @@ def test_operation(case):
 def test_every_weight_of_a_whole_model(name):
     (logits,), tensors = model_of(name)
     assert_agrees(logits, tensors, learnable(logits, tensors), texts(23, 4), EXACT)
+
+
+def test_a_vocabulary_that_ends_within_a_group():
+    """Its largest logit is the last, far above the rest, and all are far below the zeros that pad them."""
+    builder = Builder()
+    bias = builder.vector(tiny.VOCABULARY + 3)
+    builder.tensors[bias.name] = from_array(np.float32([-200] * (tiny.VOCABULARY + 2) + [-100]))
+    x = builder.rows(96)
+    logits = Linear(builder.norm(x), builder.parameter(*bias.shape, x.width, type="Q4_0"), bias)
+    assert_agrees(logits, builder.tensors, [x.table.name], texts(9), ROUNDED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", SLOPES)
+def test_slopes_at_zero_and_far_from_it(function):
+    builder = Builder()
+    x = builder.rows(8)
+    builder.tensors[x.table.name] = from_array(np.tile(np.float32([0, 1e-9, -1, 1, -12, 12, -130, 130]), (TOKENS, 1)))
+    logits = with_head(builder, Apply(x, function) + builder.rows(8))
+    assert_agrees(logits, builder.tensors, [x.table.name], texts(9), EXACT)
 
 
 def test_scattered_rows_of_whole_groups():
@@ -158,3 +183,35 @@ def test_a_large_batch_is_read_in_steps_and_slices(monkeypatch):
     monkeypatch.setattr(cpu_learner, "_LOGITS_BYTES", 0)
     (logits,), tensors = model_of("llama")
     assert_agrees(logits, tensors, learnable(logits, tensors), texts(60, 30, 150, 5), EXACT)
+
+
+def test_padding_stays_within_a_short_table_of_positions():
+    builder = Builder()
+    logits = with_head(builder, Embed(builder.parameter(5, 24), "positions"))
+    learner = learner_of("cpu", logits, builder.tensors, list(builder.tensors))
+    learner.add_gradients(texts(5))
+    (step,) = learner._parts["body and back"]._steps.values()
+    assert step.inputs.tokens > 10
+    assert step.inputs.positions.max() == 4  # no kernel checks its bounds
+
+
+def test_memory_does_not_grow_with_the_number_of_lengths(monkeypatch):
+    monkeypatch.setattr(schedule, "_STEPS_KEPT", 2)
+    builder = Builder()
+    learner = learner_of("cpu", with_head(builder, builder.rows(24)), builder.tensors, list(builder.tensors))
+    body = learner._parts["body and back"]
+    steps = [weakref.ref(body.step_for(tokens)) for tokens in (16, 64)]
+    assert [step() is not None for step in steps] == [False, True]  # the first had smaller buffers
+    steps = [weakref.ref(body.step_for(tokens)) for tokens in (16, 32, 15, 48)]
+    assert [step() is not None for step in steps] == [True, False, True, True]
+
+
+def test_a_step_that_is_not_finite_leaves_nothing_behind():
+    learner = learner_of("cpu", *adapted("llama", "Q4_0"))
+    expected = gradients_of(learner, texts(21))
+    factor = learner.learned["blk.0.attn_q.weight.lora_a"].values
+    kept = factor.copy()
+    factor[0, 0] = np.nan
+    assert np.isnan([learner.add_gradients(texts(30)), learner.gradient_norm()]).all()
+    factor[:] = kept
+    np.testing.assert_equal(gradients_of(learner, texts(21)), expected)
