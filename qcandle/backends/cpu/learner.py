@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _MOST_TOKENS = 1024  # of several texts in one step. Longer steps are no faster.
 _SHARED_BYTES = 256 << 20  # that several texts may keep for their backward pass
 _MOST_KEPT_BYTES = 512 << 20  # that one text may keep. Past that, its layers are computed twice.
-_LOGITS_BYTES = 32 << 20
+_LOGITS_BYTES = 64 << 20  # at most, unless the fewest rows take more
 _FEWEST_IN_SLICE = 64
 
 
@@ -71,6 +71,14 @@ def _in_steps(readings: Sequence[Reading], most_tokens: int) -> Iterator[list[Re
         yield step
 
 
+def _rows_in_slice(vocabulary: int) -> int:
+    """A power of two, which a step has room for with no padding."""
+    rows = _FEWEST_IN_SLICE
+    while 2 * rows * vocabulary * np.float32().itemsize <= _LOGITS_BYTES:
+        rows *= 2
+    return rows
+
+
 class CpuLearner:
     def __init__(
         self, logits: Value, frozen: Mapping[str, QTensor], initial: Mapping[str, QTensor], settings: Settings
@@ -82,7 +90,7 @@ class CpuLearner:
         views = {name: tensor._over(self.learned[name].values) for name, tensor in initial.items()}
         self._weights = LearningWeights(ordered(flattened(graphs)), {**frozen, **views}, self.learned, settings)
         self._parts = {name: TrainingSchedule(outputs, self._weights, settings) for name, outputs in graphs.items()}
-        self._rows_in_slice = max(_FEWEST_IN_SLICE, 1 << (_LOGITS_BYTES // (4 * logits.width)).bit_length())
+        self._rows_in_slice = _rows_in_slice(logits.width)
 
     def loss(self, readings: Sequence[Reading]) -> float:
         self._weights.refresh()
@@ -106,6 +114,7 @@ class CpuLearner:
         self._optimizer.update(update)
 
     def _read(self, texts: Sequence[Reading], body: TrainingSchedule, head: TrainingSchedule) -> float:
+        """The summed loss. The body is given the head's gradient only if it has something to learn."""
         targets = np.concatenate([text.targets for text in texts])
         step = body.step_for(len(targets))
         step.inputs.fill(texts)

@@ -114,10 +114,8 @@ def attend_back(
             shared = head // group
             scores = scores_of(queries[token, head], keys[first:end, shared], scales[token])
             shares = softmax(np.append(soft_cap(scores, cap) if cap else scores, sinks[head]))
-            for_shares = np.append(
-                scores_of(g[token, head], values[first:end, shared], 1.0), 0.0
-            )  # a sink has no value
-            for_scores = softmax_back(shares, for_shares)
+            for_shares = scores_of(g[token, head], values[first:end, shared], 1.0)
+            for_scores = softmax_back(shares, np.append(for_shares, 0.0))  # a sink has no value
             for_sinks[token, head] = for_scores[-1]
             for_matches = for_scores[:-1] * scales[token]
             if cap:

@@ -19,8 +19,8 @@ _PEAK, _TOTAL, _AT_TARGET = range(3)  # the columns of `Odds`
 
 @kernel
 def _odds(token: Vec, /, logits: Rows, width: Integer, targets: Indices, out: Rows) -> None:
-    peaks = Variable(logits[token, 0][[0] * GROUP])
-    whole_groups = width // GROUP * GROUP
+    peaks = Variable(constant(-np.inf, np.float32, GROUP))
+    whole_groups = width // GROUP * GROUP  # the zeros that pad the last one are no logits
     for column in loop(0, whole_groups, GROUP):
         peaks.value = maximum(logits[token, span(column, GROUP)], peaks.value)
     peak = Variable(largest(peaks.value))

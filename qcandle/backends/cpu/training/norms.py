@@ -92,6 +92,7 @@ def norm_back(step: TrainingStep, value: NormBack) -> None:
 
 @kernel
 def _sum_rows(unit: Vec, /, g: Rows, width: Integer, gradient: Vector, places: Indices, *, lanes: int) -> None:
+    """A unit is some of the vector's numbers. If heads share the vector, it comes several times in `width`."""
     sums = Variable(constant(0, np.float32, lanes))
     for token in loop(g.shape[0]):
         for column in loop(unit * lanes, width, places.shape[0]):

@@ -73,6 +73,7 @@ def _add_to(out: View, sums: Vec, room: Vec) -> None:
 
 
 def _add_group(tiles: FloatTiles | PairTiles, run: View, column: Vec, width: Vec, result: _Result) -> None:
+    """What one panel gives to the group of columns from `column` on, for each row of the run."""
     lanes = target.current().tile_rows
     end = run.first[()] + run.count[()]
     gain = None if result.gain is None else result.gain[run.expert[()]]
@@ -100,7 +101,8 @@ def _multiply(
     all_groups = ceil_div(right.columns, GROUP)
     strips = ceil_div(all_groups, right.groups_in_unit)
     run = runs[unit // strips]
-    expert, first, end = run.expert[()], run.first[()], run.first[()] + run.count[()]
+    first, end = run.first[()], run.first[()] + run.count[()]
+    first_term = run.expert[()] * round_up(right.rows, BAND)  # each expert's matrix is padded to whole bands
     first_group = unit % strips * right.groups_in_unit
     groups = minimum(right.groups_in_unit, all_groups - first_group)
     if not transposed:
@@ -113,7 +115,7 @@ def _multiply(
     with when(first < end):
         for term in loop(0, right.rows, DEPTH):
             depth = minimum(DEPTH, right.rows - term)
-            right.decode(expert * round_up(right.rows, BAND) + term, depth, first_group, groups, panel.address)
+            right.decode(first_term + term, depth, first_group, groups, panel.address)
             for group in loop(groups):
                 given = left, term, panel[group], depth
                 tiles = FloatTiles(*given, transposed) if left.dtype == np.float32 else PairTiles(*given)
@@ -121,8 +123,9 @@ def _multiply(
 
 
 def _right(blocks: Any, format: Format, rows: int, columns: int) -> _Right:
-    groups_in_unit = max(format.columns // GROUP, 4 if columns >= 32 * GROUP else 2)
-    return _Right(_decode(blocks, format=format), rows, columns, groups_in_unit)
+    in_block = format.columns // GROUP  # a unit decodes whole blocks
+    fewest = 4 if columns >= 32 * GROUP else 2  # a narrow matrix must still give every thread a strip
+    return _Right(_decode(blocks, format=format), rows, columns, groups_in_unit=max(in_block, fewest))
 
 
 def _strips(right: _Right) -> int:

@@ -85,7 +85,7 @@ def join_back(step: TrainingStep, value: JoinBack) -> None:
 @kernel
 def _turn_back(unit: Vec, /, g: Rows, turns: Rows, heads: Integer, out: Rows, *, shape: HeadShape) -> None:
     for token in loop(*unit_tokens(unit, out.shape[0])):
-        opposite = turns[token, span(0, shape.rotated)] * np.resize([1.0, -1.0], shape.rotated)
+        opposite = turns[token, span(0, shape.rotated)] * np.resize([1.0, -1.0], shape.rotated)  # sines change sign
         for head in loop(heads):
             columns = span(head * shape.size, shape.size)
             out[token, columns] = rotated(g[token, columns], opposite, shape.half_split)
@@ -112,20 +112,25 @@ def _route_back(
     gating: Gating,
     normalize: bool,
 ) -> None:
+    """It goes by way of the logs of the scores, since a weight is its own derivative by its score's log."""
+    is_shared_by_all = gating == "softmax" and not normalize  # or else only the chosen experts compete
     odds = local(np.float32, round_up(experts, GROUP))
     for token in loop(*unit_tokens(unit, out.shape[0])):
         whole = write_odds(logits[token], experts, gating, odds)
         weighted = Variable(constant(0, np.float32))
         for index in loop(choices.shape[1]):
             weighted.value += g[choices.row[token, index], 0] * choices.weight[token, index]
-        is_shared_by_all = gating == "softmax" and not normalize  # or else only the chosen experts compete
+        mean = weighted.value / scale if normalize else 0.0  # of g, by the chosen experts' shares
         for expert in loop(experts):
             out[token, expert] = -odds[expert] / whole * weighted.value if is_shared_by_all else 0.0
         for index in loop(choices.shape[1]):
             choice = choices[token, index]
             expert = choice.expert[()]
-            for_log_score = choice.weight[()] * (g[choice.row[()], 0] - (weighted.value / scale if normalize else 0.0))
-            out[token, expert] += for_log_score * (1.0 - odds[expert]) if gating == "sigmoid" else for_log_score
+            for_log_score = choice.weight[()] * (g[choice.row[()], 0] - mean)
+            if gating == "sigmoid":
+                out[token, expert] += for_log_score * (1.0 - odds[expert])
+            else:
+                out[token, expert] += for_log_score
 
 
 def route_back(step: TrainingStep, value: RouteBack) -> None:

@@ -42,6 +42,7 @@ def _attend_back(step: TrainingStep, value: lowering.WholeAttendBack) -> None:
 
 
 def _given(step: TrainingStep, value: backward.Given) -> None:
+    """Python fills these rows, so the jobs so far stay in `step.opening`, and the rest go into a plan of their own."""
     step.given = step[value][:, : value.width]
     step.plan = Plan(step.plan.threads)
 
@@ -70,6 +71,7 @@ _RECORDERS: dict[type[Value], Callable[..., None]] = {
 
 
 def _first_rows(buffer: Any, count: int) -> Any:
+    """Float rows have them on their first axis, and activations and pairs on their second."""
     if isinstance(buffer, Activations):
         return Activations(*(None if form is None else form[:, :count] for form in buffer))
     return buffer[:count] if buffer.dtype == np.float32 else buffer[:, :count]
@@ -92,8 +94,9 @@ class TrainingSchedule(Schedule):
 
     def step_for(self, tokens: int) -> TrainingStep:
         """Its room is rounded up by as much as an eighth, so that few recordings serve all steps."""
-        room = round_up(tokens, max(_LEAST_GRAIN, (1 << tokens.bit_length()) // 16))
-        if room > self._room:
+        power_of_two = 1 << (tokens.bit_length() - 1)  # the largest up to `tokens`
+        room = round_up(tokens, max(_LEAST_GRAIN, power_of_two // 8))
+        if room > self._room:  # the recorded steps would keep the smaller buffers alive
             self._steps.clear()
             self._buffers.clear()
             self._room = room

@@ -42,11 +42,13 @@ def _magnitudes(x: Vec) -> Vec:
 
 
 def _least_peak() -> Vec:
+    """So that zeros are not divided by zero."""
     return _magnitudes(constant(1e-30, np.float32, GROUP))
 
 
 def new_pairs(rows: int, columns: int) -> PairedRows:
-    return zeros(_PAIRS, ceil_div(columns, DEPTH), rows + 8)[:, :rows]  # a tile may reach past the last row
+    spare = tile_height()  # a tile may reach past the last row
+    return zeros(_PAIRS, ceil_div(columns, DEPTH), rows + spare)[:, :rows]
 
 
 @kernel
@@ -102,7 +104,7 @@ class PairTiles:
         self._pairs = local(np.int32, DEPTH // 2, GROUP)
         self._scales = local(np.float32, GROUP)
 
-        with when(depth % 2 > 0):
+        with when(depth % 2 > 0):  # the last term needs a partner
             group[depth, :] = 0.0
         peaks = Variable(_least_peak())
         for term in loop(depth):
