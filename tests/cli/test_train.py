@@ -194,6 +194,17 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(folder, monkey
     assert folder.results() == expected
 
 
+@pytest.mark.parametrize(
+    ("opening", "unit"),
+    [('{"Hi," she said}', "windows of plain text"), ("[1]", "windows of plain text"), ('{ "text": "hi" }', "examples")],
+)
+def test_the_first_line_tells_what_a_file_is(folder, capsys, opening, unit):
+    folder.data = folder.data.with_name("data.txt")
+    folder.data.write_text(opening + '\n{"text": "more"}\n')
+    folder.train("--steps", 1, "--sample-tokens", 0)
+    assert f" {unit} (0 more" in capsys.readouterr().err
+
+
 def test_overlong_examples_are_counted_and_left_out(folder):
     folder.data = folder.data.with_name("lines.txt")  # JSON Lines, by what it begins with
     lines = [json.dumps({"text": text}, ensure_ascii=False) for text in ("a\u2028b", "x" * 11, "y" * 10, "z" * 99)]

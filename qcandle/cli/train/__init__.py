@@ -35,7 +35,7 @@ def train(
         outputs.check_apart(written, [*data.paths, *model_files(trainer._path)])
         sample = sampler(trainer, watching, is_plain_text=files[0].is_plain_text, raw=data.raw)
         run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching)
-        with Display(run, progress, quiet=quiet) as display:
+        with Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet) as display:
             follow(run, display, watching.log, sample)
     trainer.save(output)
     run.checkpoint.path.unlink(missing_ok=True)

@@ -15,7 +15,17 @@ _WINDOW = 64  # llm.c's
 _LINES_NAMED = 5
 
 
+def _is_object(line: bytes) -> bool:
+    try:
+        json_lines.parsed(line, FIELDS)
+    except InputError:
+        return False
+    return True
+
+
 class DataFile:
+    """It is JSON Lines if its name says so, or its first line is an object. Any other is plain text."""
+
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, so a run could not go on from it")
@@ -23,13 +33,13 @@ class DataFile:
         lines = json_lines.read_lines(path)
         if not lines:
             raise InputError(f"{path} is empty")
-        opening = next(iter(lines.values())).decode("utf-8-sig", "replace").lstrip()
-        self.is_plain_text = path.suffix.lower() not in _JSON_SUFFIXES and not opening.startswith('{"')
+        opening = next(iter(lines.values()))
+        self.is_plain_text = path.suffix.lower() not in _JSON_SUFFIXES and not _is_object(opening)
         self._text = console.read_text(path) if self.is_plain_text else ""
         self._entries: dict[int, Entry] = {}
         if self.is_plain_text:
             return
-        if opening.startswith("["):
+        if opening.decode("utf-8-sig", "replace").lstrip().startswith("["):
             raise InputError(f"{path} begins with an array; it must be JSON Lines, with one object on each line")
         for number, line in lines.items():
             with self._naming(number):

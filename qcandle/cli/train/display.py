@@ -22,9 +22,10 @@ def _recent(history: Sequence[Record]) -> list[Record]:
 
 
 class Display:
-    def __init__(self, run: Run, reporter: console.Reporter, *, quiet: bool) -> None:
+    def __init__(self, run: Run, reporter: console.Reporter, *, is_plain_text: bool, quiet: bool) -> None:
         self.is_quiet = quiet
         self._run = run
+        self._unit = "windows of plain text" if is_plain_text else "examples"
         self._reporter = reporter
         self._bar = Progress(
             BarColumn(bar_width=16),
@@ -40,7 +41,7 @@ class Display:
     def introduce(self) -> None:
         run = self._run
         weights = sum(tensor.values.size for tensor in run.descent.learned.values())
-        examples = f"{run.schedule.examples} examples ({len(run.held_out)} more are held out)"
+        examples = f"{run.schedule.examples} {self._unit} ({len(run.held_out)} more are held out)"
         self.say(f"training {weights:,} weights on {examples}, in {run.schedule.steps} steps")
         if run.step:
             self.say(f"going on after step {run.step}, from {run.checkpoint.path}")
