@@ -14,6 +14,7 @@ from support.processes import QCANDLE, fails, run, run_python
 import qcandle
 from qcandle.cli.main import app
 from qcandle.files.safetensors_writer import save_safetensors
+from qcandle.storage import replacing
 from qcandle.training.descent import Descent
 
 HERE = Path(__file__).parent
@@ -140,6 +141,16 @@ def test_a_killed_run_goes_on(folder, capsys, ending):
     folder.train(*flags)
     assert "going on after step" in capsys.readouterr().err
     assert folder.results() == expected
+
+
+def test_what_a_kill_left_half_written_is_removed(folder, tmp_path):
+    folder.output = tmp_path / f"[a]{'x' * 60}.gguf"
+    for path in (Path(f"{folder.output}.checkpoint.safetensors"), folder.log, tmp_path / "another.gguf"):
+        with replacing(path) as file:
+            pass
+        path.rename(file.name)
+    folder.train("--steps", 1)
+    assert list(tmp_path.glob("*.partial")) == [Path(file.name)]
 
 
 def test_a_stored_checkpoint_goes_on_only_with_its_own_run(folder, tmp_path):

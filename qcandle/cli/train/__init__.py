@@ -29,6 +29,7 @@ def train(
     from qcandle.cli.train.sampler import sampler
 
     written = outputs.checked(output, watching.log)
+    leftovers = outputs.half_written(written)  # removed at the end, when any that is alive has taken its name
     files = [DataFile(path) for path in data.paths]
     with console.Reporter(quiet=quiet) as progress:
         trainer = setup.new_trainer(model, learning, threads, progress)
@@ -38,5 +39,6 @@ def train(
         with Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet) as display:
             follow(run, display, watching.log, sample)
     trainer.save(output)
-    run.checkpoint.path.unlink(missing_ok=True)
+    for path in (run.checkpoint.path, *leftovers):
+        path.unlink(missing_ok=True)
     write_summary(run.history, output)
