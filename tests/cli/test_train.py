@@ -143,6 +143,17 @@ def test_a_killed_run_goes_on(folder, capsys, ending):
     assert folder.results() == expected
 
 
+def test_ctrl_c_in_the_last_save_loses_no_step(folder, monkeypatch, capsys):
+    folder.train("--steps", 2)
+    expected = folder.results()
+    with monkeypatch.context() as patch:
+        patch.setattr(qcandle.Trainer, "save", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        assert folder.train("--steps", 2) == 130
+    folder.train("--steps", 2)
+    assert "going on after step 2," in capsys.readouterr().err
+    assert folder.results() == expected
+
+
 def test_what_a_kill_left_half_written_is_removed(folder, tmp_path):
     folder.output = tmp_path / f"[a]{'x' * 60}.gguf"
     for path in (Path(f"{folder.output}.checkpoint.safetensors"), folder.log, tmp_path / "another.gguf"):

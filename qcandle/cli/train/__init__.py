@@ -25,7 +25,7 @@ def train(
     from qcandle.cli.train import outputs, setup
     from qcandle.cli.train.data_file import DataFile
     from qcandle.cli.train.display import Display, write_summary
-    from qcandle.cli.train.following import follow
+    from qcandle.cli.train.following import follow, stopping_safely
     from qcandle.cli.train.sampler import sampler
 
     written = outputs.checked(output, watching.log)
@@ -36,9 +36,10 @@ def train(
         outputs.check_apart(written, [*data.paths, *model_files(trainer._path)])
         sample = sampler(trainer, watching, is_plain_text=files[0].is_plain_text, raw=data.raw)
         run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching)
-        with Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet) as display:
+        display = Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet)
+        with display, stopping_safely(run, display):
             follow(run, display, watching.log, sample)
-    trainer.save(output)
+            trainer.save(output)
     for path in (run.checkpoint.path, *leftovers):
         path.unlink(missing_ok=True)
     write_summary(run.history, output)
