@@ -1,11 +1,14 @@
 """A data set's entries as lessons, and the part of it that is held out."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from qcandle.errors import InputError
+from qcandle.progress import Progress, silent
 from qcandle.text.messages import Message, plain
 from qcandle.text.tokenizer import Tokenizer
 from qcandle.training.conversations import conversation_lessons
@@ -13,6 +16,7 @@ from qcandle.training.examples import Lesson
 from qcandle.training.schedule import shuffled
 
 FIELDS = '"text", "messages", or "prompt" and "completion"'
+_STRETCH = r"(?s:.){1,1000000}.*\n?"  # a million characters, and the rest of the line
 _USUAL_SHARE = 0.1
 _USUALLY_AT_MOST = 32  # examples, so that validation stays quick
 
@@ -102,17 +106,25 @@ class Encoder(NamedTuple):
             case Exchange(prompt, completion, variables):
                 if variables:
                     raise InputError("tools and template variables need a chat template")
-                specials = self.tokenizer._specials if self.parse_special else self.tokenizer._added
-                answer = self.tokenizer._encode(completion, specials, continues=True)
-                return [Lesson.answering(self._opened(prompt), self._ended(answer))]
+                return [Lesson.answering(self._opened(prompt), self._ended(self._continued(completion)))]
 
-    def windows(self, text: str, length: int) -> list[Lesson]:
+    def tokens(self, text: str, progress: Progress = silent) -> Sequence[int]:
+        """Of a long text. It is taken some lines at a time, since a list of all its ids is ten times as large."""
+        ids = array("i")
+        for stretch in re.finditer(_STRETCH, text):
+            ids.extend(self._continued(stretch[0]) if ids else self._opened(stretch[0]))
+            progress("load", stretch.end(), len(text))
+        return ids
+
+    def windows(self, ids: Sequence[int], length: int) -> Iterator[Lesson]:
         """Each reads `length` tokens, BOS included if the model wants one. No token is a target twice."""
         opening = self.tokenizer._opening
-        ids = self._opened(text)
-        if opening:
-            return [Lesson.whole(opening + ids[start : start + length]) for start in range(1, len(ids), length)]
-        return [Lesson.whole(ids[start : start + length + 1]) for start in range(0, len(ids) - 1, length)]
+        for start in range(1, len(ids), length):
+            yield Lesson.whole([*(opening or [ids[start - 1]]), *ids[start : start + length]])
+
+    def _continued(self, text: str) -> list[int]:
+        specials = self.tokenizer._specials if self.parse_special else self.tokenizer._added
+        return self.tokenizer._encode(text, specials, continues=True)
 
     def _opened(self, text: str) -> list[int]:
         return self.tokenizer._opened(self.tokenizer.encode(text, add_special=False, parse_special=self.parse_special))

@@ -46,7 +46,7 @@ class Descent:
             raise InputError("there is nothing to learn: it takes two tokens, one to read and one to predict")
         if lesson.length > self.context_length:
             raise InputError(f"it has {len(lesson.ids)} tokens, but the context holds {self.context_length}")
-        return lesson._replace(ids=checked_ids(lesson.ids, self._vocabulary_size))
+        return lesson._replace(ids=checked_ids(lesson.ids, self._vocabulary_size)).packed()
 
     def loss(self, lessons: Sequence[Lesson]) -> float:
         with compiler.reporting(self._progress):

@@ -1,5 +1,6 @@
 """An example as token ids, and which of them the model should learn to predict."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ class Lesson(NamedTuple):
     """One text. An example is usually one of these."""
 
     ids: Sequence[int]
-    is_target: Sequence[bool]  # for each id. The first is none, since nothing comes before it.
+    is_target: Sequence[int]  # true or false for each id. The first is none, since nothing comes before it.
 
     @classmethod
     def answering(cls, prompt: Sequence[int], answer: Sequence[int]) -> "Lesson":
@@ -23,6 +24,10 @@ class Lesson(NamedTuple):
     @classmethod
     def whole(cls, ids: Sequence[int]) -> "Lesson":
         return cls.answering(ids[:1], ids[1:])
+
+    def packed(self) -> "Lesson":
+        """In 5 bytes a token, where lists take 48."""
+        return Lesson(array("i", self.ids), bytes(self.is_target))
 
     @property
     def length(self) -> int:

@@ -4,6 +4,7 @@ import pytest
 from support import talker
 
 import qcandle
+from qcandle.training import data
 from qcandle.training.data import Encoder, checked_entry, split
 from qcandle.training.schedule import Schedule
 
@@ -49,13 +50,23 @@ def test_a_completion_gets_no_space_of_its_own():
     assert lesson.is_target == [False, False, True, True, True]
 
 
+def windows(tokenizer, text, parse_special=False):
+    encoder = Encoder(tokenizer, False, parse_special)
+    return list(encoder.windows(encoder.tokens(text), 3))
+
+
 def test_windows_have_each_target_once():
-    windows = Encoder(BYTES, False, False).windows("abcdefgh", 3)
-    assert [shown(BYTES, window) for window in windows] == [("a", "bcd"), ("d", "efg"), ("g", "h")]
-    windows = Encoder(PIECES, False, False).windows("abcd", 3)
-    assert [PIECES.decode(window.ids, special=True) for window in windows] == ["<s>ab", "<s>cd"]
-    assert Encoder(BYTES, False, True).windows("a<|im_end|>", 3)[0].ids == [97, talker.END]
-    assert Encoder(BYTES, False, False).windows("a<|im_end|>", 3)[0].ids == list(b"a<|i")
+    assert [shown(BYTES, window) for window in windows(BYTES, "abcdefgh")] == [("a", "bcd"), ("d", "efg"), ("g", "h")]
+    assert [PIECES.decode(window.ids, special=True) for window in windows(PIECES, "abcd")] == ["<s>ab", "<s>cd"]
+    assert windows(BYTES, "a<|im_end|>", parse_special=True)[0].ids == [97, talker.END]
+    assert windows(BYTES, "a<|im_end|>")[0].ids == list(b"a<|i")
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+def test_a_long_text_is_cut_only_between_lines(tokenizer, monkeypatch):
+    monkeypatch.setattr(data, "_STRETCH", data._STRETCH.replace("1000000", "3"))
+    text = "hello<|im_end|> hello\n\nhello</s>\n"
+    assert list(Encoder(tokenizer, False, True).tokens(text)) == tokenizer.encode(text, parse_special=True)
 
 
 @pytest.mark.parametrize(

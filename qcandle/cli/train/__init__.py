@@ -35,7 +35,7 @@ def train(
         trainer = setup.new_trainer(model, learning, threads, progress)
         outputs.check_apart(written, [*data.paths, *model_files(trainer._path)])
         sample = sampler(trainer, watching, is_plain_text=files[0].is_plain_text, raw=data.raw)
-        run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching)
+        run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching, progress)
         display = Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet)
         with display, stopping_safely(run, display):
             follow(run, display, watching.log, sample)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qcandle.cli import console, json_lines
 from qcandle.errors import InputError, QcandleError
+from qcandle.progress import Progress
 from qcandle.training.data import FIELDS, Encoder, Entry, checked_entry
 from qcandle.training.descent import Descent
 from qcandle.training.examples import Lesson
@@ -52,18 +53,22 @@ class DataFile:
         except QcandleError as error:
             raise InputError(f"{self._path}, line {number}: {error}") from None
 
-    def examples(self, descent: Descent, encoder: Encoder, length: int | None) -> list[list[Lesson]]:
+    def examples(
+        self, descent: Descent, encoder: Encoder, length: int | None, progress: Progress
+    ) -> list[list[Lesson]]:
         context_length = descent.context_length
         if length and length > context_length:
             raise InputError(f"--length is {length}, but the context holds {context_length}")
         if not self.is_plain_text:
-            return self._those_that_fit(descent, encoder, length or context_length)
-        windows = encoder.windows(self._text, length or min(_WINDOW, context_length))
-        if not windows:
+            return self._those_that_fit(descent, encoder, length or context_length, progress)
+        ids = encoder.tokens(self._text, progress)
+        if len(ids) < 2:
             raise InputError(f"{self._path} is too short: it takes two tokens, one to read and one to predict")
-        return [[descent.checked(window)] for window in windows]
+        return [[descent.checked(window)] for window in encoder.windows(ids, length or min(_WINDOW, context_length))]
 
-    def _those_that_fit(self, descent: Descent, encoder: Encoder, length: int) -> list[list[Lesson]]:
+    def _those_that_fit(
+        self, descent: Descent, encoder: Encoder, length: int, progress: Progress
+    ) -> list[list[Lesson]]:
         examples = []
         overlong = []
         for number, entry in self._entries.items():
@@ -73,6 +78,7 @@ class DataFile:
                     overlong.append(number)
                 else:
                     examples.append([descent.checked(lesson) for lesson in lessons])
+            progress("load", len(examples) + len(overlong), len(self._entries))
         if not examples:
             raise InputError(f"every example in {self._path} is longer than {length} tokens")
         if overlong:

@@ -46,11 +46,12 @@ def new_run(
     learning: Learning,
     pace: Pace,
     watching: Watching,
+    progress: Progress,
 ) -> Run:
     """`files` are the data, and perhaps the data for validation."""
     descent = trainer._descent
     encoder = Encoder(trainer.tokenizer, data.raw, data.parse_special)
-    examples, *others = (file.examples(descent, encoder, data.length) for file in files)
+    examples, *others = (file.examples(descent, encoder, data.length, progress) for file in files)
     if others:
         held_out = others[0]
     else:
