@@ -285,6 +285,13 @@ def test_what_cannot_be_honoured_is_refused(folder, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
+def test_a_link_is_not_written_over(folder, tmp_path):
+    (tmp_path / "target").touch()
+    folder.log.symlink_to(tmp_path / "target")
+    folder.refuses(saying="it is a link")
+
+
 def test_the_data_is_checked_before_the_model_is_looked_for(folder, tmp_path):
     folder.model = tmp_path / "absent.gguf"
     folder.data.write_text(json.dumps(PAIRS))

@@ -23,6 +23,8 @@ def checked(output: Path, log: Path | None) -> list[Path]:
             raise InputError(f"{log} would be written twice; choose another file for the log")
         paths.append(log)
     for path in paths:
+        if path.is_symlink():  # the new file would take the link's place, be it /dev/stdout
+            raise AccessError(f"cannot write {path}: it is a link; name a file")
         if path.exists() and not path.is_file():
             raise AccessError(f"cannot write {path}: it is a folder or a device")
         try:
