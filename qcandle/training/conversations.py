@@ -5,6 +5,7 @@ prompts begins with the turn before, and a conversation is one text. Where a tem
 does to drop their reasoning, another text begins.
 """
 
+import re
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ def conversation_lessons(
     template = _Template(tokenizer, variables)
     lessons: list[Lesson] = []
     for index, message in enumerate(messages):
-        if index < first or not _is_learned(message):
+        if not _is_learned(message) or index < first:
             continue
         lesson = template.turn(messages[:index], message)
         if lessons and _begins_with(lesson.ids, lessons[-1].ids):
@@ -44,6 +45,8 @@ def conversation_lessons(
 
 
 def _is_learned(message: Message) -> bool:
+    if not re.fullmatch("[a-z_0-9]+", message["role"]):  # a template would write "Assistant" as a third party
+        raise InputError(f'a "role" is a word in lower case, such as "assistant", not {reprlib.repr(message["role"])}')
     weight = message.get("weight", 1)
     if weight not in (0, 1):
         raise InputError(f'a message\'s "weight" must be 0 or 1, not {reprlib.repr(weight)}')

@@ -141,3 +141,10 @@ def test_a_templates_date_is_the_same_on_any_day():
     tokenizer = tokenizer_with("{{ strftime_now('%d %b %Y') }}" + talker.TEMPLATE)
     (lesson,) = conversation_lessons(tokenizer, turns("1", "2"), {})
     assert tokenizer.decode(lesson.ids).startswith("01 Jan 2025")
+
+
+def test_a_misspelt_role_is_refused():
+    messages = turns("1", "2", "3", "4")
+    messages[1]["role"] = "Assistant"
+    with pytest.raises(qcandle.QcandleError, match="a word in lower case"):
+        learned(GEMMA, messages)
