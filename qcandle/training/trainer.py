@@ -204,9 +204,10 @@ def _checked_alpha(alpha: float | None, rank: int | None) -> float:
         return rank or 1
     if rank is None:
         raise InputError("alpha scales an adapter, so it has no place when every weight is trained")
-    if not_negative("alpha", alpha, below=1e30) == 0:  # which in a file would mean a scale of 1
+    stored = float(np.float32(not_negative("alpha", alpha, below=1e30)))  # as the file will have it
+    if stored == 0:  # which in a file would mean a scale of 1
         raise InputError("alpha must be above 0")
-    return float(np.float32(alpha))  # as the file will have it
+    return stored
 
 
 def _checked_adamw(betas: tuple[float, float], weight_decay: float, max_gradient_norm: float | None) -> AdamW:

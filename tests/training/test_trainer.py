@@ -172,6 +172,7 @@ def test_each_kind_of_example(tmp_path):
         ("llama", {"rank": 0}, "rank must be a whole number"),
         ("llama", {"rank": None, "alpha": 2}, "alpha scales an adapter"),
         ("llama", {"alpha": 0}, "alpha must be above 0"),
+        ("llama", {"alpha": 1e-60}, "alpha must be above 0"),
         ("llama", {"learning_rate": float("nan")}, "learning_rate must be a number"),
         ("llama", {"betas": (0.9, 1)}, "a beta must be a number that is at least 0 and below 1"),
         ("llama", {"seed": -1}, "seed must be a whole number"),
