@@ -13,6 +13,7 @@ from support.processes import fails, run
 
 import qcandle
 from qcandle import QcandleError
+from qcandle.cli.rewrite import _means_folder
 from qcandle.convert.export.folder import save_checkpoint
 from qcandle.convert.export.tokenizer import tokenizer_json
 from qcandle.convert.folder import open_folder
@@ -127,10 +128,19 @@ def test_settings_for_generating_and_several_templates(tmp_path):
     assert json.loads((tmp_path / "tokenizer_config.json").read_text())["pad_token"] is None  # it is the letter h
 
 
-def test_no_limit_on_top_k_is_written_as_transformers_has_it(tmp_path):
+@pytest.mark.parametrize(
+    ("key", "value", "expected"), [("top_k", -1, {"top_k": 0, "do_sample": True}), ("temp", 0.0, {"do_sample": False})]
+)
+def test_sampling_that_transformers_spells_otherwise(tmp_path, key, value, expected):
     metadata, arrays = talker.contents()
-    export(tmp_path, metadata | {"general.sampling.top_k": -1}, arrays)
-    assert json.loads((tmp_path / "generation_config.json").read_text())["top_k"] == 0
+    export(tmp_path, metadata | {f"general.sampling.{key}": value}, arrays)
+    written = json.loads((tmp_path / "generation_config.json").read_text())
+    assert {name: written[name] for name in written if not name.endswith("_token_id")} == expected
+
+
+@pytest.mark.parametrize("name", ["model", "Qwen2.5-1.5B", "model.hf/", "model.gguf/"])
+def test_names_that_mean_a_folder(name):
+    assert _means_folder(name)
 
 
 @pytest.mark.parametrize(("variant", "splitting"), [("qwen2", "qwen2"), ("qwen35moe", "qwen35")])
@@ -165,6 +175,15 @@ def assert_same_ids(metadata):
 )
 def test_a_decoders_tokenizer_gives_the_same_ids(vocabulary, keys):
     assert_same_ids(vocabulary() | {f"tokenizer.{key}": value for key, value in keys.items()})
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_of_two_overlapping_pieces_the_better_is_joined(sign):
+    keys = talker.sentence_piece_keys()
+    keys["tokenizer.ggml.tokens"].append("el")  # which competes with "he" and "ll"
+    keys["tokenizer.ggml.token_type"].append(1)
+    keys["tokenizer.ggml.scores"].append(sign * 1000.0)
+    assert_same_ids(keys)
 
 
 @pytest.mark.parametrize("make", [word_piece, unigram])

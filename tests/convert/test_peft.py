@@ -22,6 +22,14 @@ KEYS = "model.layers.0.self_attn.k_proj"
 UP = "model.layers.1.mlp.up_proj"
 SHAPES = {QUERIES: (96, 96), KEYS: (32, 96), UP: (128, 96)}
 TABLE = (263, 96)
+NANS = {"A": np.full((4, 96), np.nan, "f4"), "B": np.full((96, 4), np.nan, "f4")}
+
+
+@pytest.fixture(autouse=True)
+def several_slices(monkeypatch):
+    """As a real model's matrices have."""
+    for module in ("merge", "peft"):
+        monkeypatch.setattr(f"qcandle.convert.{module}._ROWS_AT_ONCE", 50)
 
 
 def in_memory(metadata, arrays):
@@ -158,6 +166,7 @@ def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, key, value):
         ({}, {"model.embed_tokens.weight": np.ones((264, 96), "f4")}, r"\(264, 96\) is not this model's table"),
         ({}, {f"{UP}.lora_A.weight": np.ones((4, 96), "f4")}, "only one of the two factors"),
         ({}, {f"{UP}.lora_A.weight": np.ones((4, 96), "i1")}, "I8"),
+        ({UP: SHAPES[UP]}, {f"{QUERIES}.lora_{side}.weight": NANS[side] for side in "AB"}, "NaN .*attn_q"),
         ({"model.layers.0.mlp.experts.0.up_proj": (8, 96)}, {}, "experts cannot be adapted"),
         ({"model.layers.7.mlp.up_proj": (128, 96)}, {}, "no place for its 'model.layers.7"),
         ({QUERIES: (40, 96)}, {}, "no place for its .*q_proj"),
