@@ -216,6 +216,35 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(folder, monkey
     assert folder.results() == expected
 
 
+def test_the_last_update_is_tried_before_it_is_saved(folder):
+    folder.refuses("--steps", 1, "--validation", 0, "--lr", 1e38, saying="the loss is not finite after step 1")
+    assert not folder.output.exists()
+
+
+def test_checkpoints_go_by_the_clock(folder, monkeypatch, capsys):
+    monkeypatch.setattr("qcandle.training.run._SECONDS_BETWEEN_CHECKPOINTS", -1)
+    interrupt(monkeypatch, "take_step", after=3)  # from which nothing can be saved
+    folder.train("--steps", 4)
+    assert "goes on after step 2," in capsys.readouterr().err
+
+
+def test_each_setting_reaches_the_weights(folder):
+    settings = [(), ("--betas", 0.5, 0.5), ("--weight-decay", 1), ("--max-gradient-norm", 1e-4), ("--alpha", 1)]
+    settings += [("--seed", 1), ("--warmup", 2), ("--decay-to", 1), ("--raw",)]
+    outputs = set()
+    for flags in settings:
+        folder.train("--steps", 2, "--batch-size", 1, "--targets", "blk.1.ffn_up", *flags)
+        outputs.add(folder.output.read_bytes())
+    assert len(outputs) == len(settings)
+
+
+def test_validation_on_another_file(folder, tmp_path):
+    other = write_lines(tmp_path / "other.jsonl", [{"text": "hello"}])
+    folder.train("--steps", 1, "--validation-data", other)
+    trainer = qcandle.Trainer(folder.model, threads=1)
+    assert records(folder.log)[0]["validation_loss"] == trainer.loss([[*trainer.tokenizer.encode("hello"), talker.END]])
+
+
 @pytest.mark.parametrize(
     ("opening", "unit"),
     [('{"Hi," she said}', "windows of plain text"), ("[1]", "windows of plain text"), ('{ "text": "hi" }', "examples")],
