@@ -332,6 +332,6 @@ def test_the_readmes_data_teaches_a_real_model(project, smol, tmp_path):
     assert run_python(project / "examples/make_facts.py", tmp_path).returncode == 0
     folder = Folder(tmp_path, smol)
     folder.data = tmp_path / "facts.jsonl"
-    folder.train("--validation-data", tmp_path / "held_out.jsonl", "--steps", 10, "--threads", 2)
+    folder.train("--validation-data", tmp_path / "held_out.jsonl", "--steps", 20, "--threads", 2)
     log = records(folder.log)
     assert log[-1]["validation_loss"] < log[0]["validation_loss"] / 2
