@@ -207,7 +207,9 @@ def test_memory_does_not_grow_with_the_number_of_lengths(monkeypatch):
 
 
 def test_a_step_that_is_not_finite_leaves_nothing_behind():
-    learner = learner_of("cpu", *adapted("llama", "Q4_0"))
+    outputs, tensors = model_of("mixtral")
+    logits, factors = with_factors(outputs, tensors)
+    learner = learner_of("cpu", logits, tensors | factors, list(factors))
     expected = gradients_of(learner, texts(21))
     factor = learner.learned["blk.0.attn_q.weight.lora_a"].values
     kept = factor.copy()

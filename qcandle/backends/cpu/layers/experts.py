@@ -12,7 +12,7 @@ from qcandle.backends.cpu.products.matmul import LONGEST_RUN, RUN, Runs, RunTabl
 from qcandle.backends.cpu.step import Step
 from qcandle.graph.operations import Combine, Gating, Groups, Route, Shares, Spread
 from qcandle.integers import round_up
-from qcandle.kernels.arguments import Array, Indices, Real, Rows, Vector
+from qcandle.kernels.arguments import Array, Indices, Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import exp, fma, maximum, minimum, sigmoid, total
@@ -185,7 +185,9 @@ def shares(step: Step, value: Shares) -> None:
 
 
 @kernel
-def _combine(unit: Vec, /, x: Rows, choices: Choices, addend: Rows | None, out: Rows, *, weighted: bool) -> None:
+def _combine(
+    unit: Vec, /, x: Rows, choices: Choices, addend: Rows | None, width: Integer, out: Rows, *, weighted: bool
+) -> None:
     for token in loop(*unit_tokens(unit, choices.shape[0])):
         for column in loop(0, out.shape[1], GROUP):
             columns = span(column, GROUP)
@@ -193,10 +195,12 @@ def _combine(unit: Vec, /, x: Rows, choices: Choices, addend: Rows | None, out: 
             for index in loop(choices.shape[1]):
                 weight = choices.weight[token, index] if weighted else 1.0
                 mixed.value = fma(x[choices.row[token, index], columns], weight, mixed.value)
-            out[token, columns] = mixed.value if addend is None else addend[token, columns] + mixed.value
+            values = without_padding(mixed.value, column, width)  # a weight may be NaN
+            out[token, columns] = values if addend is None else addend[token, columns] + values
 
 
 def combine(step: Step, value: Combine | AddedCombine) -> None:
     addend = step[value.addend] if isinstance(value, AddedCombine) else None
-    task = _combine(step[value.x], step[value.routes].choices, addend, step[value], weighted=value.weighted)
+    choices = step[value.routes].choices
+    task = _combine(step[value.x], choices, addend, value.width, step[value], weighted=value.weighted)
     step.plan.add("add experts", (task, token_units(step.rows_of(value))))
