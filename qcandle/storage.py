@@ -49,13 +49,19 @@ def _take_name(new: Path, path: Path) -> None:
             os.close(os.open(old, os.O_RDONLY | os.O_TEMPORARY))
 
 
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise AccessError(f"cannot write {path}: it is a folder or a device")
+    if path.is_symlink() and path.readlink().parent.name == "fd":  # as /dev/stdout, which root has the right to replace
+        raise AccessError(f"cannot write {path}: it is a stream; name a file")
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole."""
     partial = _beside(path, "partial")
     try:
-        if path.exists() and not path.is_file():
-            raise AccessError(f"cannot write {path}: it is a folder or a device")
+        check_replaceable(path)
         file = partial.open("xb")
         try:
             with file:

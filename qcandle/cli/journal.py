@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qcandle.errors import InputError, access_error
-from qcandle.storage import replacing
+from qcandle.storage import check_replaceable, replacing
 
 VERSION = 2  # records of version 1 have no "version" and no "settings"
 _OPENING = b'{"line": '
@@ -34,6 +34,7 @@ class Journal:
         self.unchecked = 0  # records that do not say what they were made with
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file, so a run could not go on from it")
+        check_replaceable(path)
         try:
             *whole, torn = (path.read_bytes() if path.exists() else b"").split(b"\n")
             if not all(map(self._restore, whole)) or not _is_torn_record(torn):

@@ -314,11 +314,17 @@ def test_what_cannot_be_honoured_is_refused(folder, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege")
-def test_a_link_is_not_written_over(folder, tmp_path):
-    (tmp_path / "target").touch()
-    folder.log.symlink_to(tmp_path / "target")
-    folder.refuses(saying="it is a link")
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no /dev/fd")
+def test_a_stream_is_not_written_over(folder, tmp_path):
+    """Such is /dev/stdout, when the shell has sent it to a file."""
+    with (tmp_path / "target").open("wb") as file:
+        folder.log.symlink_to(f"/dev/fd/{file.fileno()}")
+        folder.refuses(saying="it is a stream")
+        with pytest.raises(qcandle.QcandleError, match="it is a stream"):
+            qcandle.save(folder.log, {})
+        with pytest.raises(qcandle.QcandleError, match="it is a stream"):
+            app(["batch", str(folder.model), str(folder.data), str(folder.log)], standalone_mode=False)
+    assert (folder.log.is_symlink(), (tmp_path / "target").read_bytes()) == (True, b"")
 
 
 def test_the_data_is_checked_before_the_model_is_looked_for(folder, tmp_path):

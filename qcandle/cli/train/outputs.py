@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from qcandle.errors import AccessError, InputError, access_error
+from qcandle.errors import InputError, access_error
+from qcandle.storage import check_replaceable
 
 
 def checkpoint_of(output: Path) -> Path:
@@ -23,10 +24,7 @@ def checked(output: Path, log: Path | None) -> list[Path]:
             raise InputError(f"{log} would be written twice; choose another file for the log")
         paths.append(log)
     for path in paths:
-        if path.is_symlink():  # the new file would take the link's place, be it /dev/stdout
-            raise AccessError(f"cannot write {path}: it is a link; name a file")
-        if path.exists() and not path.is_file():
-            raise AccessError(f"cannot write {path}: it is a folder or a device")
+        check_replaceable(path)
         try:
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
