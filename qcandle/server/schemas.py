@@ -1,12 +1,12 @@
 """The bodies of requests. Unknown fields are ignored, as clients expect."""
 
-import json
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from qcandle.errors import InputError
 from qcandle.generation.answer import NO_LIMIT
+from qcandle.text.messages import for_template
 
 MAX_CHOICES = 256
 MAX_EMBEDDINGS = 2048
@@ -98,18 +98,6 @@ class Tool(BaseModel):
     function: Function
 
 
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates want a call's arguments as an object, and know no developer."""
-    message = {key: value for key, value in message.items() if value is not None}
-    try:
-        for call in message.get("tool_calls") or []:
-            if isinstance(call["function"]["arguments"], str):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-    except (TypeError, KeyError, ValueError, RecursionError):
-        raise InputError("each of tool_calls needs a function, with a name and JSON arguments") from None
-    return message | {"role": "system"} if message.get("role") == "developer" else message
-
-
 class ChatBody(Generation):
     messages: Annotated[ListOf[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: TokenLimit | None = None
@@ -120,7 +108,7 @@ class ChatBody(Generation):
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
-        return [_for_template(message) for message in self.messages]
+        return [for_template(message) for message in self.messages]
 
 
 class EmbeddingBody(Body):
