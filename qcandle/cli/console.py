@@ -13,6 +13,7 @@ _STAGES = {
     "convert": "converting",
     "compile": "compiling kernels (first run only)",
     "load": "loading",
+    "data": "reading the data",
     "prompt": "reading the prompt",
     "score": "scoring",
     "answer": "answering",

@@ -53,7 +53,7 @@ def _common(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # no command uses BLAS, whose idle threads spin at import
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # only merging uses BLAS, whose idle threads spin at import
     warnings.showwarning = lambda message, *_, **__: console.notice(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -63,5 +63,6 @@ def main() -> None:
         console.notice(f"error: {error}")
         sys.exit(1)
     except MemoryError:
-        console.notice("error: out of memory; --mmap runs a model that is larger than memory")
+        remedy = "train a smaller model, or shorter texts" if "train" in sys.argv[1:2] else "--mmap runs a larger model"
+        console.notice(f"error: out of memory; {remedy}")
         sys.exit(1)

@@ -113,7 +113,7 @@ class Encoder(NamedTuple):
         ids = array("i")
         for stretch in re.finditer(_STRETCH, text):
             ids.extend(self._continued(stretch[0]) if ids else self._opened(stretch[0]))
-            progress("load", stretch.end(), len(text))
+            progress("data", stretch.end(), len(text))
         return ids
 
     def windows(self, ids: Sequence[int], length: int) -> Iterator[Lesson]:

@@ -78,7 +78,7 @@ class DataFile:
                     overlong.append(number)
                 else:
                     examples.append([descent.checked(lesson) for lesson in lessons])
-            progress("load", len(examples) + len(overlong), len(self._entries))
+            progress("data", len(examples) + len(overlong), len(self._entries))
         if not examples:
             raise InputError(f"every example in {self._path} is longer than {length} tokens")
         if overlong:
