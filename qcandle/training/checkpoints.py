@@ -1,7 +1,8 @@
 """A run's state in a safetensors file.
 
-Its notes give the `format`, its `version`, the `settings` that the run depends on, its `history`, and a `checksum` of
-all else. Each parameter has three tensors: `values.NAME`, and AdamW's `mean.NAME` and `square.NAME`.
+Its notes give the `format`, its `version`, the `settings` that the run depends on, and a `checksum` of all else. Each
+parameter has three tensors: `values.NAME`, and AdamW's `mean.NAME` and `square.NAME`. The `history` is JSON, in a
+tensor of bytes, since a long run's would outgrow the 100 MB that notes may take.
 """
 
 import json
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -36,9 +38,8 @@ class Checkpoint:
         self._settings = json.loads(json.dumps(settings))
 
     def save(self, learned: Mapping[str, Learned], history: list[Any]) -> None:
-        arrays = _arrays(learned)
-        facts = {"version": _VERSION, "settings": self._settings, "history": history}
-        notes = {"format": _FORMAT} | {name: json.dumps(fact) for name, fact in facts.items()}
+        arrays = _arrays(learned) | {"history": np.frombuffer(json.dumps(history).encode(), np.int8)}
+        notes = {"format": _FORMAT, "version": str(_VERSION), "settings": json.dumps(self._settings)}
         notes["checksum"] = checksum(notes, {name: array.view for name, array in arrays.items()})
         save_safetensors(self.path, {name: from_array(array) for name, array in arrays.items()}, notes)
 
@@ -51,7 +52,7 @@ class Checkpoint:
                 self._check_settings(json.loads(notes["settings"]))
                 for name, array in _arrays(learned).items():
                     array[...] = file.get_tensor(name)
-                return list(json.loads(notes["history"]))
+                return list(json.loads(file.get_tensor("history").tobytes()))
         except QcandleError:
             raise
         except OSError as error:
