@@ -6,7 +6,7 @@ tensor of bytes, since a long run's would outgrow the 100 MB that notes may take
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,10 @@ def _arrays(learned: Mapping[str, Learned]) -> dict[str, NDArray[Any]]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], may_differ: Collection[str] = ()) -> None:
         """`settings` are JSON. Only a run with the same ones may go on from the file."""
         self.path = path
+        self._may_differ = may_differ
         self._settings = json.loads(json.dumps(settings))
 
     def save(self, learned: Mapping[str, Learned], history: list[Any]) -> None:
@@ -73,5 +74,5 @@ class Checkpoint:
 
     def _check_settings(self, theirs: Mapping[str, Any]) -> None:
         for name in {**self._settings, **theirs}:
-            if theirs.get(name) != self._settings.get(name):
+            if name not in self._may_differ and theirs.get(name) != self._settings.get(name):
                 raise InputError(f"{self.path} is from a run with another {name}; use the same, or {_REMEDY}")

@@ -216,6 +216,17 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(folder, monkey
     assert folder.results() == expected
 
 
+def test_resume_goes_on_at_another_rate(folder, capsys):
+    folder.refuses("--resume", saying="needs the checkpoint")
+    shutil.copy(HERE / "checkpoint_v1.safetensors", folder.checkpoint)
+    folder.refuses(*SAMPLE_FLAGS, "--lr", 1e-5, saying="another --learning-rate")
+    folder.refuses(*SAMPLE_FLAGS, "--batch-size", 1, "--resume", saying="another --batch-size")
+    folder.train(*SAMPLE_FLAGS, "--lr", 1e-5, "--resume")
+    assert "going on after step 3," in capsys.readouterr().err
+    rates = [record["learning_rate"] for record in records(folder.log)[1:]]
+    assert (rates[0], rates[-1]) == pytest.approx((1e-3, 1e-6))
+
+
 def test_the_last_update_is_tried_before_it_is_saved(folder):
     folder.refuses("--steps", 1, "--validation", 0, "--lr", 1e38, saying="the loss is not finite after step 1")
     assert not folder.output.exists()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
 from qcandle.cli import console, options
 from qcandle.cli.fingerprint import model_files
@@ -29,6 +29,8 @@ def train(
     from qcandle.cli.train.sampler import sampler
 
     written = outputs.checked(output, watching.log)
+    if watching.resume and not outputs.checkpoint_of(output).exists():
+        raise BadParameter(f"--resume needs the checkpoint {outputs.checkpoint_of(output)}, which is not there")
     leftovers = outputs.half_written(written)  # removed at the end, when any that is alive has taken its name
     files = [DataFile(path) for path in data.paths]
     with console.Reporter(quiet=quiet) as progress:

@@ -99,7 +99,7 @@ class Pace:
 
 @dataclasses.dataclass
 class Watching:
-    """None of these changes a weight, so a run may go on with others."""
+    """A checkpoint does not depend on these, so a run may go on with others."""
 
     log: Annotated[Path | None, _flag(_WATCHING, "Write a line of JSON for each step.", metavar="FILE")] = None
     validate_every: Annotated[
@@ -108,6 +108,9 @@ class Watching:
     checkpoint_every: Annotated[
         int | None, _flag(_WATCHING, "Steps between checkpoints. Default: a minute's worth.", min=1)
     ] = None
+    resume: Annotated[
+        bool, _flag(_WATCHING, "Go on from the checkpoint with another learning rate or clipping.", "--resume")
+    ] = False
     sample: Annotated[
         str | None, _flag(_WATCHING, "Answer this as it goes. Plain text is sampled even without it.", metavar="PROMPT")
     ] = None

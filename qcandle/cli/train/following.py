@@ -32,5 +32,7 @@ def stopping_safely(run: Run, display: Display) -> Iterator[None]:
             display.say(f"stopped; the same command goes on after step {run.saved_step}, from {run.checkpoint.path}")
         raise
     except DivergenceError as error:
-        kept = f"; the checkpoint of step {run.saved_step} is kept in {run.checkpoint.path}" if run.saved_step else ""
-        raise DivergenceError(f"{error}{kept}") from None
+        if not run.saved_step:
+            raise
+        kept = f"the checkpoint of step {run.saved_step} is kept in {run.checkpoint.path}"
+        raise DivergenceError(f"{error}; {kept}, and --resume goes on from it") from None

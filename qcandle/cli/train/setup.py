@@ -18,6 +18,7 @@ from qcandle.training.schedule import Schedule
 from qcandle.training.trainer import USUAL_RANK, Trainer
 
 _USUAL_EPOCHS = 3
+_REMEDIES_FOR_DIVERGENCE = "--learning-rate", "--max-gradient-norm", "schedule"  # which holds the rate too
 
 
 def new_trainer(model: str, learning: Learning, threads: int | None, progress: Progress) -> Trainer:
@@ -61,7 +62,8 @@ def new_run(
     schedule = _schedule(pace, len(examples), usual_epochs, trainer.learning_rate, learning.seed)
     settings = _settings(trainer._path, data, learning, pace) | {"schedule": schedule._asdict()}
     intervals = Intervals(watching.validate_every or max(10, ceil_div(schedule.steps, 10)), watching.checkpoint_every)
-    return Run(descent, examples, held_out, schedule, Checkpoint(checkpoint, settings), intervals)
+    may_differ = _REMEDIES_FOR_DIVERGENCE if watching.resume else ()
+    return Run(descent, examples, held_out, schedule, Checkpoint(checkpoint, settings, may_differ), intervals)
 
 
 def _schedule(pace: Pace, examples: int, usual_epochs: int, rate: float, seed: int) -> Schedule:
