@@ -20,6 +20,13 @@ def test_the_librarys_page(project, talker_path, tmp_path):
     assert (done.returncode, len(blocks) > 5, (tmp_path / "changed.gguf").exists()) == (0, True, True)
 
 
+def test_the_training_page(project, talker_path, tmp_path):
+    shutil.copy(talker_path, tmp_path / "model.gguf")
+    (block,) = re.findall(r"```python\n(.*?)```", (project / "docs/training.md").read_text(encoding="utf-8"), re.DOTALL)
+    first, *_, last = map(float, run_python("-c", block, cwd=tmp_path).stdout.split())
+    assert (last < first, (tmp_path / "adapter.gguf").exists()) == (True, True)
+
+
 def test_every_public_name_is_documented(project):
     page = (project / "docs/reference.md").read_text(encoding="utf-8")
     options = Options.__annotations__
