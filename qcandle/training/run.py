@@ -75,16 +75,22 @@ class Run:
             record = self.history[-1]
             if self.held_out and self.is_at_milestone and "validation_loss" not in record:
                 record["validation_loss"] = self._finite_loss(list(chain.from_iterable(self.held_out)))
+            elif self.step and self.is_at_milestone:  # the weights may be about to be sampled, or saved
+                self._finite_loss(self._batch(self.step))
             yield record
             if self.step == self.schedule.steps:
                 break
             self._train(self.step + 1)
-        if not self.held_out:  # then nothing has tried the weights of the last update
-            self._finite_loss(self._batch(self.step))
 
-    def save(self) -> None:
-        """Unless there is nothing new, or an interruption has left an update half made."""
+    def save_if_sound(self) -> None:
+        """At a sudden stop, which may come in the middle of an update, or just after one that diverged."""
         if self._is_between_steps and self.step > self.saved_step:
+            one_text = self._batch(self.step)[:1]  # someone is waiting
+            if math.isfinite(self.descent.loss(one_text)):
+                self._save()
+
+    def _save(self) -> None:
+        if self.step > self.saved_step:
             self.checkpoint.save(self.descent.learned, self.history)
             self.saved_step = self.step
             self._saved_at = time.monotonic()
@@ -110,7 +116,7 @@ class Run:
         seconds = time.perf_counter() - start
 
         if self._is_checkpoint_due():  # here, where the weights have just given a finite loss
-            self.save()
+            self._save()
 
         self._is_between_steps = False
         start = time.perf_counter()

@@ -20,6 +20,7 @@ from qcandle.training.descent import Descent
 HERE = Path(__file__).parent
 PAIRS = [{"prompt": f"{number}?", "completion": f"{number} it is"} for number in range(12)]
 SAMPLE_FLAGS = "--rank", 1, "--targets", "blk.1.attn_k", "--steps", 6  # of the stored checkpoint, after step 3
+RUINOUS = {"learning_rate": 1e38, "weight_decay": 1.0}
 
 
 def write_lines(path, entries):
@@ -214,6 +215,28 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(folder, monkey
     folder.train(*flags)
     assert "going on after step 3," in capsys.readouterr().err
     assert folder.results() == expected
+
+
+def test_ctrl_c_keeps_no_weights_that_have_diverged(folder, monkeypatch):
+    sample = HERE / "checkpoint_v1.safetensors"
+    shutil.copy(sample, folder.checkpoint)
+    prepare_step = Descent.prepare_step
+
+    def stop_after_step_4(descent, *arguments):
+        if descent.steps == 4:
+            raise KeyboardInterrupt
+        return prepare_step(descent, *arguments)
+
+    take_step = Descent.take_step
+    monkeypatch.setattr(Descent, "take_step", lambda descent, update: take_step(descent, update._replace(**RUINOUS)))
+    monkeypatch.setattr(Descent, "prepare_step", stop_after_step_4)
+    assert folder.train(*SAMPLE_FLAGS) == 130
+    assert folder.checkpoint.read_bytes() == sample.read_bytes()
+
+
+def test_a_sample_does_not_hide_a_divergence(folder):
+    flags = "--steps", 3, "--validation", 0, "--lr", 1e38, "--sample", "hi", "--validate-every", 1
+    folder.refuses(*flags, saying="the loss is not finite after step 1")
 
 
 def test_resume_goes_on_at_another_rate(folder, capsys):

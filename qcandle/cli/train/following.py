@@ -27,7 +27,7 @@ def stopping_safely(run: Run, display: Display) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, AccessError):
-        run.save()
+        run.save_if_sound()
         if run.saved_step:
             display.say(f"stopped; the same command goes on after step {run.saved_step}, from {run.checkpoint.path}")
         raise
