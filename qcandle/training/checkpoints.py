@@ -6,7 +6,7 @@ tensor of bytes, since a long run's would outgrow the 100 MB that notes may take
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ _FORMAT = "qcandle training checkpoint"
 _VERSION = 1
 _KEPT = "values", "mean", "square"
 _REMEDY = "remove it to begin again"
+_ADJUSTABLE = "--learning-rate", "--max-gradient-norm", "schedule"  # which holds the rate too
 
 
 def _arrays(learned: Mapping[str, Learned]) -> dict[str, NDArray[Any]]:
@@ -32,10 +33,10 @@ def _arrays(learned: Mapping[str, Learned]) -> dict[str, NDArray[Any]]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path, settings: Mapping[str, Any], may_differ: Collection[str] = ()) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], *, may_adjust: bool = False) -> None:
         """`settings` are JSON. Only a run with the same ones may go on from the file."""
         self.path = path
-        self._may_differ = may_differ
+        self._may_adjust = may_adjust
         self._settings = json.loads(json.dumps(settings))
 
     def save(self, learned: Mapping[str, Learned], history: list[Any]) -> None:
@@ -73,6 +74,8 @@ class Checkpoint:
         return notes
 
     def _check_settings(self, theirs: Mapping[str, Any]) -> None:
-        for name in {**self._settings, **theirs}:
-            if name not in self._may_differ and theirs.get(name) != self._settings.get(name):
-                raise InputError(f"{self.path} is from a run with another {name}; use the same, or {_REMEDY}")
+        changed = [name for name in {**self._settings, **theirs} if theirs.get(name) != self._settings.get(name)]
+        if fixed := [name for name in changed if name not in _ADJUSTABLE]:
+            raise InputError(f"{self.path} is from a run with another {fixed[0]}; use the same, or {_REMEDY}")
+        if changed and not self._may_adjust:
+            raise InputError(f"{self.path} is from a run with another {changed[0]}; add --resume, or {_REMEDY}")

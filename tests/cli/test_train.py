@@ -242,7 +242,7 @@ def test_a_sample_does_not_hide_a_divergence(folder):
 def test_resume_goes_on_at_another_rate(folder, capsys):
     folder.refuses("--resume", saying="needs the checkpoint")
     shutil.copy(HERE / "checkpoint_v1.safetensors", folder.checkpoint)
-    folder.refuses(*SAMPLE_FLAGS, "--lr", 1e-5, saying="another --learning-rate")
+    folder.refuses(*SAMPLE_FLAGS, "--lr", 1e-5, saying="another --learning-rate; add --resume")
     folder.refuses(*SAMPLE_FLAGS, "--batch-size", 1, "--resume", saying="another --batch-size")
     folder.train(*SAMPLE_FLAGS, "--lr", 1e-5, "--resume")
     assert "going on after step 3," in capsys.readouterr().err

@@ -18,7 +18,6 @@ from qcandle.training.schedule import Schedule
 from qcandle.training.trainer import USUAL_RANK, Trainer
 
 _USUAL_EPOCHS = 3
-_REMEDIES_FOR_DIVERGENCE = "--learning-rate", "--max-gradient-norm", "schedule"  # which holds the rate too
 
 
 def new_trainer(model: str, learning: Learning, threads: int | None, progress: Progress) -> Trainer:
@@ -62,8 +61,8 @@ def new_run(
     schedule = _schedule(pace, len(examples), usual_epochs, trainer.learning_rate, learning.seed)
     settings = _settings(trainer._path, data, learning, pace) | {"schedule": schedule._asdict()}
     intervals = Intervals(watching.validate_every or max(10, ceil_div(schedule.steps, 10)), watching.checkpoint_every)
-    may_differ = _REMEDIES_FOR_DIVERGENCE if watching.resume else ()
-    return Run(descent, examples, held_out, schedule, Checkpoint(checkpoint, settings, may_differ), intervals)
+    kept = Checkpoint(checkpoint, settings, may_adjust=watching.resume)
+    return Run(descent, examples, held_out, schedule, kept, intervals)
 
 
 def _schedule(pace: Pace, examples: int, usual_epochs: int, rate: float, seed: int) -> Schedule:
