@@ -290,6 +290,12 @@ def test_the_first_line_tells_what_a_file_is(folder, capsys, opening, unit):
     assert f" {unit} (0 more" in capsys.readouterr().err
 
 
+def test_a_bad_first_line_does_not_make_a_file_plain_text(folder):
+    folder.data = folder.data.with_name("data.txt")
+    folder.data.write_text('{"prompt": "a", "completion": "b",}\n')
+    folder.refuses(saying="line 1: the line is not valid JSON")
+
+
 def test_overlong_examples_are_counted_and_left_out(folder):
     folder.data = folder.data.with_name("lines.txt")  # JSON Lines, by what it begins with
     lines = [json.dumps({"text": text}, ensure_ascii=False) for text in ("a\u2028b", "x" * 11, "y" * 10, "z" * 99)]

@@ -1,5 +1,6 @@
 """A file of training data. Its lines are checked as it is read, so that a bad one costs no download."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,15 @@ from qcandle.training.descent import Descent
 from qcandle.training.examples import Lesson
 
 _JSON_SUFFIXES = ".jsonl", ".ndjson", ".json"
+_OPENS_AN_ENTRY = re.compile(rb'\{\s*"(text|messages|prompt|completion)"\s*:')
 _WINDOW = 64  # llm.c's
 _LINES_NAMED = 5
 
 
 def _is_object(line: bytes) -> bool:
+    """Or was meant to be one, so that its fault is named, and the file is not learned as text."""
+    if _OPENS_AN_ENTRY.match(line):
+        return True
     try:
         json_lines.parsed(line, FIELDS)
     except InputError:
