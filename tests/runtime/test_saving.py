@@ -207,7 +207,7 @@ def test_a_right_checksum_is_not_enough(notes, tensors, message, saved, model_of
         changed = file.metadata() | {name: json.dumps(note) for name, note in notes.items()}
     del changed["checksum"]
     arrays = load_file(saved) | tensors
-    changed["checksum"] = saving._checksum(changed, {name: array.view for name, array in arrays.items()})
+    changed["checksum"] = saving.checksum(changed, {name: array.view for name, array in arrays.items()})
     save_file(arrays, tmp_path / "c", changed)
     with pytest.raises(FormatError, match=message):
         model_of("qwen35").context(path=tmp_path / "c")
