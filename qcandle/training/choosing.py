@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from qcandle.errors import InputError
+from qcandle.files.adapters import TOKENS
 from qcandle.graph.backward import CrossEntropy
 from qcandle.graph.gradients import gradients
 from qcandle.graph.operations import Embed, ExpertLinear, HeadLinear, Linear, Route
 from qcandle.graph.values import Value, ordered
 from qcandle.models.decoder import Decoder
 
-TOKENS = "token_embd.weight"
 _ROUTER = ".ffn_gate_inp"
 
 

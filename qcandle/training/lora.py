@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from qcandle.files.adapters import TOKENS
 from qcandle.graph.adapters import with_adapters
 from qcandle.graph.operations import Linear
 from qcandle.graph.values import Value, rewritten
-from qcandle.training.choosing import TOKENS
 
 
 def factor_shapes(matrices: Mapping[str, tuple[int, ...]], rank: int) -> dict[str, tuple[int, ...]]:
