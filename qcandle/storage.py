@@ -1,5 +1,6 @@
 """Where qcandle keeps things on disk, and how it writes them."""
 
+import glob
 import os
 import shutil
 import stat
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qcandle.errors import AccessError, QcandleError, access_error
+
+_NAME_KEPT = 48  # characters of a file's name, in that of its temporary one
+_MARK_BYTES = 4
 
 
 def cache_folder() -> Path:
@@ -28,7 +32,13 @@ def open_replaceable(path: Path) -> BinaryIO:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    return path.parent / f"{path.name[:48]}.{os.urandom(4).hex()}.{suffix}"
+    return path.parent / f"{path.name[:_NAME_KEPT]}.{os.urandom(_MARK_BYTES).hex()}.{suffix}"
+
+
+def half_written(path: Path) -> list[Path]:
+    """What `replacing` is writing for that path, or was when it was killed."""
+    mark = "[0-9a-f]" * (2 * _MARK_BYTES)
+    return list(path.parent.glob(f"{glob.escape(path.name[:_NAME_KEPT])}.{mark}.partial"))
 
 
 def _take_name(new: Path, path: Path) -> None:

@@ -8,6 +8,7 @@ from typer import BadParameter, Option
 from qcandle.cli import console, options
 from qcandle.cli.fingerprint import model_files
 from qcandle.cli.train.flags import Data, Learning, Pace, Watching
+from qcandle.storage import half_written
 
 
 def train(
@@ -31,7 +32,8 @@ def train(
     written = outputs.checked(output, watching.log)
     if watching.resume and not outputs.checkpoint_of(output).exists():
         raise BadParameter(f"--resume needs the checkpoint {outputs.checkpoint_of(output)}, which is not there")
-    leftovers = outputs.half_written(written)  # removed at the end, when any that is alive has taken its name
+    # A checkpoint's can take gigabytes. They are removed at the end, when any that is alive has taken its name.
+    leftovers = [partial for path in written for partial in half_written(path)]
     files = [DataFile(path) for path in data.paths]
     with console.Reporter(quiet=quiet) as progress:
         trainer = setup.new_trainer(model, learning, threads, progress)

@@ -1,6 +1,5 @@
 """The files that a run writes. What is wrong with them should show before the work, and not after it."""
 
-import glob
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -36,9 +35,3 @@ def check_apart(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
     for output in outputs:
         if output.exists() and any(map(output.samefile, inputs)):
             raise InputError(f"{output} is an input; choose another file to write")
-
-
-def half_written(outputs: Iterable[Path]) -> list[Path]:
-    """What `storage.replacing` is writing for those, or was when it was killed. A checkpoint's can take gigabytes."""
-    mark = "[0-9a-f]" * 8
-    return [path for out in outputs for path in out.parent.glob(f"{glob.escape(out.name[:48])}.{mark}.partial")]
