@@ -158,7 +158,7 @@ class Tokenizer:
         if not source:
             raise InputError("this model has no chat template, so it takes plain text and not messages")
         vocabulary = self._vocabulary
-        named = {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
+        named = vocabulary.roles()
         variables = {f"{name}_token": vocabulary.tokens[token] for name, token in named.items() if token is not None}
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **template_variables}
         turns = plain(messages)

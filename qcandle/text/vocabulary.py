@@ -84,6 +84,10 @@ class Vocabulary:
     def _has(self, *texts: str) -> bool:
         return all(text in self.ids for text in texts)
 
+    def roles(self) -> dict[str, int | None]:
+        """The tokens that a chat template knows by name."""
+        return {"bos": self.bos, "eos": self.eos, "unk": self.unknown, "pad": self.padding}
+
     def is_control(self, token: int) -> bool:
         return self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
 

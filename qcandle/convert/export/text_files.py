@@ -42,12 +42,6 @@ def generation_config(model: Original, tokenizer: Tokenizer) -> dict[str, Any]:
     return {key: value for key, value in (settings | sampling).items() if value is not None}
 
 
-def _roles(tokenizer: Tokenizer) -> dict[str, int | None]:
-    """The tokens that a chat template knows by name."""
-    vocabulary = tokenizer._vocabulary
-    return {"bos": vocabulary.bos, "eos": vocabulary.eos, "unk": vocabulary.unknown, "pad": vocabulary.padding}
-
-
 def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str | None]:
     """Naming an ordinary token would make transformers look for it whole, and change the ids of a text.
 
@@ -55,7 +49,7 @@ def _named_tokens(model: Original, tokenizer: Tokenizer) -> dict[str, str | None
     """
     vocabulary = tokenizer._vocabulary
     texts: dict[int | None, str] = {token: text for text, token in (vocabulary.added | vocabulary.controls).items()}
-    named = _roles(tokenizer)
+    named = vocabulary.roles()
     named["mask"] = setting(model.metadata, PREFIX + "mask_token_id", int, None)
     if not model.config.causal:
         named["cls"] = next(iter(tokenizer._opening), None)
@@ -71,7 +65,7 @@ def _templates(model: Original) -> dict[str, str]:
 
 def _with_own_variables(template: str, tokenizer: Tokenizer, named: dict[str, str | None]) -> str:
     """transformers gives a template only the tokens that are `named`, so it must set any others itself."""
-    for role, token in _roles(tokenizer).items():
+    for role, token in tokenizer._vocabulary.roles().items():
         variable = f"{role}_token"
         if token is not None and not named[variable] and variable in template:
             text = json.dumps(tokenizer._vocabulary.tokens[token], ensure_ascii=False)
