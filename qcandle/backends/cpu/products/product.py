@@ -99,7 +99,7 @@ def _by_panels(format: Format, decoded: Any, tile: Tile, x: View, out: View, cou
     capacity = max(1, _PANEL_BYTES[type(decoded)] // (groups * dtype.itemsize))  # in blocks
     panel = local(dtype, capacity * groups)
     totals = local(np.float32, tokens, tile.rows)
-    ahead = PanelPrefetcher(tile, capacity, steps_per_block=groups * 2)
+    ahead = PanelPrefetcher(tile, capacity, steps_per_block=groups)
     for token in loop(count + tokens - 1):
         out[token, : tile.rows] = 0
     for first in loop(0, tile.blocks, capacity):
@@ -117,24 +117,28 @@ def _by_panels(format: Format, decoded: Any, tile: Tile, x: View, out: View, cou
                 out[token + t, : tile.rows] = totals[t, :]
 
 
+def _tile_sizes(format: Format, is_rounded: bool) -> tuple[tuple[int, ...], int]:
+    """In tokens: those that stream, and that of a pass over a panel. Floats need no integer sums beside their totals."""
+    chosen = target.current()
+    if is_rounded and chosen.family == "aarch64":  # where activations take registers too
+        return (1, 2) if format.columns > GROUP else (1, 2, 4), 4
+    if chosen.registers == 32:
+        return (1, 2, 3, 4, 6, 8), 6 if is_rounded else 12
+    return ((1, 2, 3, 4), 3) if is_rounded else ((1, 2, 3, 4, 6), 6)
+
+
 class Tiling(NamedTuple):
     tokens: int  # whose sums are in registers together
     by_panels: bool
 
     @classmethod
     def best(cls, format: Format, tokens: int, exact: bool) -> "Tiling":
-        chosen = target.current()
-        is_rounded = isinstance(format, Quantized) and not exact
-        needs_panels = exact and isinstance(format, Quantized)
-        is_arm = chosen.family == "aarch64"  # where activations take registers too
-        most = 4 if is_arm and is_rounded else 6 if chosen.registers == 32 else 3
-        if tokens <= 2:
-            return cls(tokens, needs_panels)
-        if tokens <= 4:
-            return cls(4, needs_panels or (is_arm and format.columns > GROUP))
-        if tokens <= 8 and chosen.registers == 32:
-            return cls(4, True)
-        return cls(most if is_rounded else 2 * most, True)  # floats need no integer sums beside their totals
+        is_quantized = isinstance(format, Quantized)
+        streamed, on_panels = _tile_sizes(format, is_rounded=is_quantized and not exact)
+        for size in streamed:
+            if tokens <= size:
+                return cls(size, by_panels=is_quantized and exact)
+        return cls(on_panels, by_panels=True)
 
 
 def multiply_band(format: Format, tiling: Tiling, weights: View, band: Vec, x: View, count: Vec, out: View) -> None:
