@@ -85,8 +85,9 @@ class Dots:
         for dot, token in zip(self._dots, self._tokens, strict=True):
             dot.add(codes, token[word])
 
-    def floats(self) -> list[Vec]:
-        return [dot.result().astype(np.float32) for dot in self._dots]
+    def floats(self, lift: int) -> list[Vec]:
+        """The sums, if the codes came shifted up by `lift` bits."""
+        return [(dot.result() >> lift).astype(np.float32) for dot in self._dots]
 
 
 class LaneDots:
@@ -117,7 +118,8 @@ class LaneDots:
             activations = broadcast(words[word % 4], np.int32, codes.lanes)
             self._sums[index] = by_register(_sdot, self._sums[index], codes, activations)
 
-    def floats(self) -> list[Vec]:
+    def floats(self, lift: int) -> list[Vec]:
+        assert not lift
         raised = self._raised(4).view(np.float32)
         return [by_register(lambda part: part - raised, pinned(sums).view(np.float32)) for sums in self._sums]
 

@@ -95,6 +95,10 @@ class Quantized(Format):
     def codes(self, b: Block, word: Index) -> Vec:
         return b.bytes(*self.code_bits(word))
 
+    def code_shift(self, group: int) -> int:
+        """For a type without a `zero`: how far up in their bytes a group's codes are, if they are stored whole."""
+        return 0
+
     def scale(self, b: Block, group: int) -> Vec:
         return b.read("d")
 

@@ -54,6 +54,9 @@ class Q2_K(KQuant):
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2)]
 
+    def code_shift(self, group: int) -> int:
+        return group // 2 % 4 * 2
+
     def scale_bits(self, group: int) -> list[Bits]:
         return [in_byte("scales", group, 0, 4)]
 
@@ -89,6 +92,9 @@ class Q4_K(KQuant):
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 4)]
 
+    def code_shift(self, group: int) -> int:
+        return group % 2 * 4
+
     def scale_bits(self, group: int) -> list[Bits]:
         if group < 4:
             return [in_byte("scales", group, 0, 6)]
@@ -107,6 +113,9 @@ class Q5_K(Q4_K):
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 4), planes("qh", word, 1)]
+
+    def code_shift(self, group: int) -> int:
+        return 0
 
 
 class Q6_K(KQuant):

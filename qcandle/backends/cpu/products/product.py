@@ -15,7 +15,7 @@ from qcandle.backends.cpu.products.tiles import Tile
 from qcandle.kernels import target
 from qcandle.kernels.arguments import Blocks
 from qcandle.kernels.control import loop
-from qcandle.kernels.dots import dot_bias, dots_for, pinned
+from qcandle.kernels.dots import dot_bias, dot_needs_unsigned_codes, dots_for, pinned
 from qcandle.kernels.kernel import kernel
 from qcandle.kernels.maths import fma, minimum
 from qcandle.kernels.memory import View, local, view_at
@@ -47,12 +47,14 @@ def _add_codes(format: Quantized, b: Block, group: int, x: View, totals: View, a
     for part, which in enumerate(which_sums):
         starts = [_dot_start(x[t], which, format.zero + bias) for t in range(tokens)]
         dots = dots_for(format.code_range, rows, starts, [x[t].codes for t in range(tokens)])
+        # VNNI takes any unsigned byte, so codes can stay where they are stored: LLVM cancels the two shifts.
+        lift = format.code_shift(parts * group + part) if dot_needs_unsigned_codes() else 0
         for word in range(part * _WORDS // parts, (part + 1) * _WORDS // parts):
             if ahead:
                 ahead.at_word(_WORDS * group + word)
-            dots.add(format.codes(b, _WORDS * group + word) ^ (bias * EACH_BYTE), word)
+            dots.add((format.codes(b, _WORDS * group + word) ^ (bias * EACH_BYTE)) << lift, word)
         scale = format.scale(b, parts * group + part)
-        exact = dots.floats()
+        exact = dots.floats(lift)
         sums = [pinned(fma(exact[t], scale, sums[t]) if sums else exact[t] * scale) for t in range(tokens)]
     for t in range(tokens):
         total = fma(sums[t], x[t].scale[()], totals[t, :])
