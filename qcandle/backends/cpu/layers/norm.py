@@ -5,13 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from qcandle.backends.cpu.fused import AddedNorm
-from qcandle.backends.cpu.products.activations import Activations, put_group, unit_tokens, units_of, without_padding
+from qcandle.backends.cpu.products.activations import (
+    Activations,
+    column_parts,
+    put_group,
+    unit_tokens,
+    units_of,
+    without_padding,
+)
 from qcandle.backends.cpu.step import Step
 from qcandle.graph.operations import Norm
+from qcandle.integers import ceil_div, round_up
 from qcandle.kernels.arguments import Integer, Real, Rows, Vector
 from qcandle.kernels.control import Variable, loop
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import fma, sqrt, total
+from qcandle.kernels.maths import fma, minimum, sqrt, total
 from qcandle.kernels.memory import View, span
 from qcandle.kernels.vector import Vec, constant
 from qcandle.quant.format import GROUP
@@ -21,6 +29,7 @@ class _Settings(NamedTuple):
     weight: Vector
     bias: Vector | None
     width: Integer
+    part: Integer  # columns in a unit
     epsilon: Real
 
 
@@ -48,11 +57,16 @@ def _variance(row: View, width: Vec, mean: Vec | None) -> Vec:
 def _normalize(
     unit: Vec, /, x: Rows, norm: _Settings, addend: Rows | None, out: Activations | Rows, *, centered: bool
 ) -> None:
-    """`out` is rows if there is an `addend`."""
-    for token in loop(*unit_tokens(unit, x.shape[0])):
+    """`out` is rows if there is an `addend`. Each part of a row finds the whole row's variance for itself."""
+    parts = ceil_div(norm.width, norm.part)
+    first = unit % parts * norm.part
+    end = minimum(first + norm.part, norm.width)
+    for column in loop(first, end, GROUP):  # the products have pushed these out of every cache
+        norm.weight.prefetch(4 * column, 4 * GROUP)
+    for token in loop(*unit_tokens(unit // parts, x.shape[0])):
         mean = _mean(x[token], norm.width) if centered else None
         scale = 1.0 / sqrt(_variance(x[token], norm.width, mean) + norm.epsilon)
-        for column in loop(0, norm.width, GROUP):
+        for column in loop(first, end, GROUP):
             columns = span(column, GROUP)
             values = _deviations(x[token], column, norm.width, mean) * scale * norm.weight[columns]
             if norm.bias is not None:
@@ -65,8 +79,11 @@ def _normalize(
 
 def normalize(step: Step, value: Norm | AddedNorm) -> None:
     vectors = step.weights.vectors
-    settings = _Settings(vectors[value.weight], vectors[value.bias], value.width, value.epsilon)
     addend = step[value.addend] if isinstance(value, AddedNorm) else None
+    is_in_place = step[value] is step[value.x]
+    parts = 1 if is_in_place else column_parts(step.rows_of(value), value.width, step.plan.threads)
+    part = round_up(ceil_div(value.width, parts), GROUP)
+    settings = _Settings(vectors[value.weight], vectors[value.bias], value.width, part, value.epsilon)
     x = step.in_use(value.x)
     task = _normalize(x, settings, addend, step[value], centered=value.centered)
-    step.plan.add("norm", (task, units_of(x)))
+    step.plan.add("norm", (task, units_of(x) * ceil_div(value.width, part)))

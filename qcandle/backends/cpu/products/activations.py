@@ -30,6 +30,7 @@ ROUNDED = np.dtype(
 WHOLE_GROUP = 2
 SPARE_TOKENS = 13  # a register tile may reach past the last token
 _TOKENS_IN_UNIT = 8
+_LEAST_COLUMNS = 512  # that are worth another thread's while
 
 RoundedGroups = Annotated[Any, Array(ROUNDED, 2)]  # (groups, tokens)
 FloatGroups = Annotated[Any, Array(np.float32, 3)]  # (groups, tokens, 32)
@@ -105,6 +106,11 @@ def put_group(out: Activations, group: Int, token: Int, values: Vec) -> None:
 
 def token_units(tokens: int) -> int:
     return ceil_div(tokens, _TOKENS_IN_UNIT)
+
+
+def column_parts(tokens: int, width: int, threads: int) -> int:
+    """Tokens that would be one unit are shared among threads by their columns."""
+    return max(1, min(threads, width // _LEAST_COLUMNS)) if tokens <= _TOKENS_IN_UNIT else 1
 
 
 def units_of(rows: Sized) -> Count:
