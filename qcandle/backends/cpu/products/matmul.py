@@ -23,7 +23,8 @@ from qcandle.kernels.vector import Vec
 # A run is some neighbouring tokens, and the expert that they go to. A unit of work is one band for one run.
 RUN = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 LONGEST_RUN = 264  # so that its activations stay in the second level of cache
-WHOLE_TILES = 12  # a multiple of every register tile's tokens
+WHOLE_TILES = 12  # a multiple of the tokens of every pass over a panel
+_FEW = 3
 
 RunTable = Annotated[Any, Array(RUN, 1)]
 Functions = tuple[str, str | None]  # of a gate, and of what it multiplies
@@ -89,7 +90,8 @@ class _Bound(NamedTuple):
     epilogues are compiled apart, not in pairs."""
 
     multiply: Subroutine
-    multiply_one: Subroutine | None  # for an expert that gets a single token
+    multiply_few: Subroutine | None  # for an expert that gets up to `_FEW` tokens
+    multiply_one: Subroutine | None
     rows: Integer
     epilogue: Epilogue
     heads: _Heads | None
@@ -106,8 +108,8 @@ def _bind(affine: Affine, x: Activations, runs: Runs, exact: bool = False) -> _B
     def multiply(tokens: int) -> Task:
         return product(matrix.blocks, form, format=matrix.format, tiling=Tiling.best(matrix.format, tokens, exact))
 
-    multiply_one = multiply(1) if matrix.experts > 1 and runs.longest > 1 else None
-    return _Bound(multiply(runs.longest), multiply_one, matrix.rows, affine.epilogue, heads)
+    few, one = (multiply(tokens) if matrix.experts > 1 and runs.longest > tokens else None for tokens in (_FEW, 1))
+    return _Bound(multiply(runs.longest), few, one, matrix.rows, affine.epilogue, heads)
 
 
 def _widened(update: Vec) -> list[Vec]:
@@ -135,11 +137,12 @@ class _Totals:
         count = run.count[()]
         first = self.first + self.band // bound.heads.bands * bound.heads.stride if bound.heads else self.first
         arguments = self._stored_band, first, count, self.scratch.address
-        if bound.multiply_one:
-            with when(count.equals(1)):
-                bound.multiply_one(*arguments)
-        with when(count > (1 if bound.multiply_one else 0)):
-            bound.multiply(*arguments)
+        served = 0
+        for multiply, most in ((bound.multiply_one, 1), (bound.multiply_few, _FEW), (bound.multiply, LONGEST_RUN)):
+            if multiply:
+                with when((count > served) & (count <= most)):
+                    multiply(*arguments)
+                served = most
 
     def finished(self, token: Vec) -> Vec:
         """The band of one of the run's tokens, after the epilogue."""
