@@ -103,13 +103,15 @@ def _cost(runner: Runner, tokens: int, step: int) -> Cost:
     return Cost(*(earlier * of_each + of_last for of_each, of_last in zip(each, last, strict=True)))
 
 
-def _ceilings(device: str, threads: int) -> tuple[str | None, float, float]:
-    """The name of the device's GPU if it has one, bytes per second, and multiply-adds per second."""
+def _ceilings(device: str, threads: int) -> tuple[str | None, Callable[[], tuple[float, float]]]:
+    """The name of the device's GPU if it has one, and what measures bytes and multiply-adds per second."""
     if device in ("cpu", "numba"):
-        return None, machine.memory_ceiling(threads), machine.arithmetic_ceiling(threads)
+        cpu = machine.Ceilings(threads)
+        return None, lambda: (cpu.memory(), cpu.arithmetic())
     kind, _, detail = device.partition(":")
     gpu = import_module(f"qcandle.backends.{kind}.machine")
-    return gpu.describe(detail), gpu.memory_ceiling(detail), gpu.arithmetic_ceiling(detail)
+    once = gpu.memory_ceiling(detail), gpu.arithmetic_ceiling(detail)
+    return gpu.describe(detail), lambda: once
 
 
 def benchmark(
@@ -136,12 +138,15 @@ def benchmark(
     if load_reference:
         with load_reference() as reference:
             check = check_agreement(model, reference, workload)
+    gpu, measure_ceilings = _ceilings(model.device, threads)
+    ceilings = [measure_ceilings()]
     rates = []
     for done in range(rounds):
         progress("measure", done, rounds)
         rates.append(measure(model.context(max_length=sum(workload)).feed, workload, runner.vocabulary_size))
+        ceilings.append(measure_ceilings())
+    memory, arithmetic = map(median, zip(*ceilings, strict=True))
     tallies = _tallies(model, workload, runner.vocabulary_size) if has_jobs else None
-    gpu, memory, arithmetic = _ceilings(model.device, threads)
 
     def phase(index: int, before: int, tokens: int, step: int) -> Phase:
         series = [rate[index] for rate in rates]
@@ -170,7 +175,6 @@ def benchmark(
 
     prompt = phase(0, workload.depth, workload.prompt, CHUNK)
     generation = phase(1, workload.depth + workload.prompt, workload.generated, 1)
-    ceilings = memory / 1e9, arithmetic / 1e9
     return Report(
         machine.describe(),
         model.device,
@@ -178,7 +182,8 @@ def benchmark(
         workload.depth,
         load_seconds,
         sum(compiles),
-        *ceilings,
+        memory / 1e9,
+        arithmetic / 1e9,
         prompt,
         generation,
         gpu,

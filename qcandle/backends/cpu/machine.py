@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from qcandle.backends.cpu.plan import Plan
+from qcandle.backends.cpu.products.prefetch import REQUESTS
 from qcandle.kernels import target
 from qcandle.kernels.arguments import Array
 from qcandle.kernels.control import Variable, loop
@@ -21,6 +22,7 @@ from qcandle.kernels.vector import Vec, constant
 
 _MEMORY_BYTES = 1 << 30  # far more than any cache
 _UNIT_BYTES = 1 << 18
+_PREFETCHES = (), ((2048, 2),), ((8192, 2),), REQUESTS
 _DOT_ROUNDS = 20_000
 _DOT_UNITS = 32
 _DOT_WORDS = 8
@@ -41,11 +43,11 @@ def describe() -> str:
 
 
 @kernel
-def _read(unit: Vec, /, memory: _Words, out: _Words, *, ahead: int) -> None:
+def _read(unit: Vec, /, memory: _Words, out: _Words, *, requests: tuple[tuple[int, int], ...]) -> None:
     seen = Variable(constant(0, np.int32, 32))
     for start in loop(0, memory.shape[1], 32):
-        if ahead:
-            memory[unit].prefetch(4 * start + ahead, 128, level=2)
+        for ahead, level in requests:
+            memory[unit].prefetch(4 * start + ahead, 128, level=level)
         seen.value ^= memory[unit, span(start, 32)]
     out[unit, span(0, 32)] = seen.value
 
@@ -67,31 +69,37 @@ def _multiply(unit: Vec, /, operands: _Words, out: _Words, *, tokens: int) -> No
         out[unit, span(0, rows)] ^= so_far.value
 
 
-def _best_seconds(task: Task, units: int, threads: int) -> float:
-    plan = Plan(threads)
-    plan.add("ceiling", (task, units))
-    return min(seconds(plan.run) for _ in range(5))
-
-
 def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
 
 
-def memory_ceiling(threads: int) -> float:
-    """Bytes per second, at the best of several prefetch distances."""
-    units = _MEMORY_BYTES // _UNIT_BYTES
-    memory = zeros(np.int32, units, _UNIT_BYTES // 4)
-    out = zeros(np.int32, units, 32)
-    memory[:] = 1  # untouched pages would all be one page of zeros
-    return _MEMORY_BYTES / min(_best_seconds(_read(memory, out, ahead=n), units, threads) for n in (0, 2048, 8192))
+class Ceilings:
+    """They can be measured again and again, since on a shared machine they move."""
 
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        memory = zeros(np.int32, _MEMORY_BYTES // _UNIT_BYTES, _UNIT_BYTES // 4)
+        memory[:] = 1  # untouched pages would all be one page of zeros
+        out = zeros(np.int32, len(memory), 32)
+        self._readers = [self._plan(_read(memory, out, requests=each), len(memory)) for each in _PREFETCHES]
 
-def arithmetic_ceiling(threads: int) -> float:
-    """Multiply-adds of bytes per second."""
-    units = _DOT_UNITS * threads
-    tokens = 6 if target.current().registers == 32 else 4
-    task = _multiply(zeros(np.int32, 2, 1024), zeros(np.int32, units, 32), tokens=tokens)
-    work = units * _DOT_ROUNDS * _DOT_WORDS * tokens * target.current().tile_rows * 4
-    return work / _best_seconds(task, units, threads)
+        units = _DOT_UNITS * threads
+        tokens = 6 if target.current().registers == 32 else 4
+        task = _multiply(zeros(np.int32, 2, 1024), zeros(np.int32, units, 32), tokens=tokens)
+        self._multiplier = self._plan(task, units)
+        self._multiply_adds = units * _DOT_ROUNDS * _DOT_WORDS * tokens * target.current().tile_rows * 4
+
+    def _plan(self, task: Task, units: int) -> Plan:
+        plan = Plan(self._threads)
+        plan.add("ceiling", (task, units))
+        return plan
+
+    def memory(self) -> float:
+        """Bytes per second, with the best way of prefetching."""
+        return _MEMORY_BYTES / min(seconds(reader.run) for reader in self._readers)
+
+    def arithmetic(self) -> float:
+        """Multiply-adds of bytes per second."""
+        return self._multiply_adds / min(seconds(self._multiplier.run) for _ in range(3))

@@ -7,7 +7,7 @@ from qcandle.kernels.memory import CACHE_LINE
 from qcandle.kernels.vector import Vec
 
 # (bytes ahead, level of cache). A core that outruns memory drops some prefetches, so each line is asked for again.
-_REQUESTS = (24 << 10, 2), (12 << 10, 2), (4 << 10, 1)
+REQUESTS = (24 << 10, 2), (12 << 10, 2), (4 << 10, 1)
 
 
 class BlockPrefetcher:
@@ -22,7 +22,7 @@ class BlockPrefetcher:
         size = self._tile.dtype.itemsize
         lines = ceil_div(size, CACHE_LINE)
         for line in range(word * lines // self._words, (word + 1) * lines // self._words):
-            self._tile.prefetch(self._block * size + line * CACHE_LINE, _REQUESTS)
+            self._tile.prefetch(self._block * size + line * CACHE_LINE, REQUESTS)
 
 
 class PanelPrefetcher:

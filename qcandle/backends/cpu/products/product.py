@@ -120,7 +120,7 @@ def _by_panels(format: Format, decoded: Any, tile: Tile, x: View, out: View, cou
 
 
 def _tile_sizes(format: Format, is_rounded: bool) -> tuple[tuple[int, ...], int]:
-    """In tokens: those that stream, and that of a pass over a panel. Floats need no integer sums beside their totals."""
+    """In tokens: those that stream, and the one for panels. Floats need no integer sums beside their totals."""
     chosen = target.current()
     if is_rounded and chosen.family == "aarch64":  # where activations take registers too
         return (1, 2) if format.columns > GROUP else (1, 2, 4), 4
