@@ -1,5 +1,6 @@
 """The operations that this device has one kernel for, where a model's graph has several."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from qcandle.backends.preparation import Preparation
@@ -70,6 +71,17 @@ class Activated(Value):
 
     def _extent(self) -> Extent:
         return self.x.extent._replace(width=self.first.rows)
+
+
+def each_projection(values: Iterable[Value]) -> Iterator[tuple[Projection, Value | None]]:
+    """Each with the product that its update multiplies."""
+    for value in values:
+        if isinstance(value, Product):
+            yield value.projection, value.reduced
+        elif isinstance(value, Activated):
+            yield value.first, value.first_reduced
+            if value.second:
+                yield value.second, value.second_reduced
 
 
 class AddedNorm(Value):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qcandle.backends.cpu.fused import Activated, Convolution, Product, Projection
+from qcandle.backends.cpu.fused import Convolution, Product, each_projection
 from qcandle.backends.cpu.products.matrix import Matrix, compile_interleaving
 from qcandle.backends.cpu.products.product import BAND
 from qcandle.backends.interface import Settings
@@ -25,17 +25,6 @@ if TYPE_CHECKING:
     from qcandle.tensor.qtensor import QTensor
 
 
-def _projections(order: Sequence[Value]) -> Iterator[tuple[Projection, Value | None]]:
-    """Each with the product that its update multiplies."""
-    for value in order:
-        if isinstance(value, Product):
-            yield value.projection, value.reduced
-        elif isinstance(value, Activated):
-            yield value.first, value.first_reduced
-            if value.second:
-                yield value.second, value.second_reduced
-
-
 def _plain_weights(values: Iterable[Value | None]) -> set[Parameter]:
     return {value.projection.weight for value in values if isinstance(value, Product) and value.is_plain}
 
@@ -43,7 +32,7 @@ def _plain_weights(values: Iterable[Value | None]) -> set[Parameter]:
 def _roundable_factors(order: Sequence[Value], tensors: Mapping[str, QTensor]) -> set[Parameter | None]:
     """Those of updates to quantized matrices. Beside int8 activations, bfloat16 loses nothing that shows."""
     factors: set[Parameter | None] = set()
-    for projection, reduced in _projections(order):
+    for projection, reduced in each_projection(order):
         if projection.update and isinstance(tensors[projection.weight.name].dtype, Quantized):
             factors |= {projection.update, *_plain_weights([reduced])}
     return factors
@@ -68,13 +57,13 @@ class Placed:
         self._settings = settings
         self._arena = Arena()
 
-        projections = [projection for projection, _ in _projections(order)]
+        projections = [projection for projection, _ in each_projection(order)]
         multiplied = {projection.weight for projection in projections}.union(other_matrices)
         biases = {projection.bias for projection in projections}
         updates = {projection.update for projection in projections}
         tables = {value.table for value in order if isinstance(value, Embed)}
         taps = {value.taps for value in order if isinstance(value, Convolution)}
-        few_rows = _plain_weights(reduced for _, reduced in _projections(order))
+        few_rows = _plain_weights(reduced for _, reduced in each_projection(order))
         few_rows |= _plain_weights(value.logits for value in order if isinstance(value, Route))
         rounded = _roundable_factors(order, tensors) if self._rounds_factors else set()
 
