@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
-from qcandle.backends.cpu.fused import Activated, Attention, Product
+from qcandle.backends.cpu.fused import Activated, Attention, Product, each_projection
 from qcandle.backends.cpu.placement import Placed
 from qcandle.backends.cpu.products.activations import Forms
 from qcandle.graph.operations import Norm, Spread
@@ -59,11 +59,9 @@ def needed_forms(order: Sequence[Value], weights: Placed) -> dict[Value, Forms]:
     needed: dict[Value, Forms] = defaultdict(lambda: Forms(0))
     for value in reversed(order):
         match value:
-            case Product(x, projection):
-                needed[x] |= Forms.read_by(weights.matrices[projection.weight].format)
-            case Activated(x):
-                for part in filter(None, (value.first, value.second)):
-                    needed[x] |= Forms.read_by(weights.matrices[part.weight].format)
+            case Product(x) | Activated(x):
+                for projection, _ in each_projection([value]):
+                    needed[x] |= Forms.read_by(weights.matrices[projection.weight].format)
             case Unpacked(x):
                 needed[x] |= Forms.FLOATS
             case Spread(x) | Wanted(x) if is_activations(x):  # they copy each form as it is

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from qcandle.backends.cpu import layers
 from qcandle.backends.cpu.counts import RowRange
 from qcandle.backends.cpu.forms import needed_forms
-from qcandle.backends.cpu.fused import Activated, AddedCombine, AddedNorm, Convolution, Product, Store
+from qcandle.backends.cpu.fused import AddedCombine, AddedNorm, Convolution, Product, Store, each_projection
 from qcandle.backends.cpu.layers.experts import new_routes
 from qcandle.backends.cpu.placement import Placed
 from qcandle.backends.cpu.products.activations import new_activations, new_rows
@@ -27,10 +27,7 @@ class Schedule:
         order = ordered(outputs)
         self.outputs = outputs
         self._forms = needed_forms(order, weights)
-        self._reduced = {value.reduced for value in order if isinstance(value, Product)}
-        self._reduced.update(
-            *((value.first_reduced, value.second_reduced) for value in order if isinstance(value, Activated))
-        )
+        self._reduced = {reduced for _, reduced in each_projection(order)}
         self._stages = in_stages(outputs, self._companions)
         self._owners = shared_buffers(self._stages, outputs, self._kind, self._overwritable)
 
