@@ -1,6 +1,6 @@
 """The order of a recurrent state's numbers on the host. It is the `cpu` device's own, and others convert to it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 
 import numpy as np
@@ -37,15 +37,20 @@ def _elements(slot: StateSlot, room: NDArray[np.float32], widest: int | None) ->
     return room[: prod(shape)].reshape(shape).swapaxes(-3, -2)
 
 
+def _rooms(state: NDArray[np.float32], slots: Iterable[StateSlot]) -> Iterator[tuple[StateSlot, NDArray[np.float32]]]:
+    for slot in slots:
+        room, state = np.split(state, [room_for(slot)])
+        yield slot, room
+
+
 def joined(arrays: Mapping[StateSlot, NDArray[np.float32]]) -> NDArray[np.float32]:
     """A state, from an array in each slot's shape."""
-    state = rest = np.zeros(sum(map(room_for, arrays)), np.float32)
-    for slot, array in arrays.items():
-        room, rest = np.split(rest, [room_for(slot)])
+    state = np.zeros(sum(map(room_for, arrays)), np.float32)
+    for slot, room in _rooms(state, arrays):
         if room.size:
             strips = _elements(slot, room, None)
             padded = np.zeros((*slot.shape[:-1], prod(strips.shape[-2:])), np.float32)
-            padded[..., : slot.shape[-1]] = array
+            padded[..., : slot.shape[-1]] = arrays[slot]
             strips[:] = padded.reshape(strips.shape)
     return state
 
@@ -55,8 +60,7 @@ def taken_apart(
 ) -> dict[StateSlot, NDArray[np.float32]]:
     """The reverse, of a state from a CPU with that `widest_strip`."""
     arrays = {}
-    for slot in slots:
-        room, state = np.split(state, [room_for(slot)])
+    for slot, room in _rooms(state, slots):
         padded = _elements(slot, room, widest).reshape(*slot.shape[:-1], -1) if room.size else room.reshape(slot.shape)
         arrays[slot] = np.ascontiguousarray(padded[..., : slot.shape[-1]])
     return arrays
