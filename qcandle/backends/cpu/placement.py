@@ -17,6 +17,7 @@ from qcandle.backends.parameters import each_parameter
 from qcandle.graph.operations import Embed, Route
 from qcandle.graph.values import Parameter, Value
 from qcandle.integers import shortfall
+from qcandle.kernels.maths import drop_bits
 from qcandle.kernels.memory import Arena
 from qcandle.quant.format import Floats, Format, Quantized
 from qcandle.quant.formats.floats import BF16
@@ -120,7 +121,8 @@ class Placed:
 
 
 def _bfloat16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
-    return ((values.view(np.uint32) + 0x8000) >> 16).astype(np.uint16, order="C")
+    bits: Any = values.view(np.uint32)  # an array has the operators of a kernel's vector
+    return np.ascontiguousarray(drop_bits(bits, 16), np.uint16)
 
 
 def by_bands(update: NDArray[Any]) -> NDArray[Any]:
