@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import encoders, references, talker, tiny
+from support import references, talker, tiny
 from support.adapters import write_adapter
 from support.devices import gpu_devices
 from support.reading import counting_tokens
@@ -176,16 +176,6 @@ def test_a_decoder_embeds_scores_and_shows_its_states(device, path_of):
 
     for found, expected in zip(*(uses(qcandle.load(path_of("llama"), device=d)) for d in (device, "cpu")), strict=True):
         assert_close(found, expected)
-
-
-@each_device_slowly
-@pytest.mark.parametrize("variant", encoders.VARIANTS)
-def test_encoders(variant, device, tmp_path):
-    path = tiny.write(tmp_path / "m", *encoders.contents(variant))
-    texts = ["a b c", "the quick brown fox jumps", "z"]
-    models = [qcandle.load(path, device=name) for name in (device, "cpu")]
-    is_ranker = "cross-encoder" in variant or "reranker" in variant
-    assert_close(*(model.rerank("d e", texts) if is_ranker else model.embed(texts) for model in models))
 
 
 @each_device_slowly

@@ -1,11 +1,11 @@
-"""Whole models on the metal device: caches, batches, adapters, encoders and compiled steps."""
+"""Whole models on the metal device: caches, batches, adapters and compiled steps."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 import pytest
-from support import encoders, graphs, tiny
+from support import graphs, tiny
 from support.adapters import write_adapter
 from support.cases import CASES, HEADS, WIDTH, memory
 from support.devices import gpu_devices, needs_mlx
@@ -111,16 +111,6 @@ def test_adapters(device, path_of, tmp_path):
     adapters = {write_adapter(tmp_path / "a", tiny.contents("phi3")[1], 4, "phi3")[0]: 1.0}
     models = (qcandle.load(path_of("phi3"), device=name, adapters=adapters) for name in (device, "cpu"))
     assert_close(*(model.context().feed(IDS[:20]) for model in models))
-
-
-@each_device
-@pytest.mark.parametrize("variant", encoders.VARIANTS)
-def test_encoders(variant, device, tmp_path):
-    path = tiny.write(tmp_path / "m", *encoders.contents(variant))
-    texts = ["a b c", "the quick brown fox jumps", "z"]
-    models = [qcandle.load(path, device=name) for name in (device, "cpu")]
-    is_ranker = "cross-encoder" in variant or "reranker" in variant
-    assert_close(*(model.rerank("d e", texts) if is_ranker else model.embed(texts) for model in models))
 
 
 @each_device

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import references, tiny
+from support import encoders, references, tiny
 from support.devices import HOST_DEVICES, gpu_devices
 from support.processes import fails, run, run_python
 
@@ -129,6 +129,17 @@ def test_a_nan_weight_is_an_error_that_says_so(device, name, tmp_path):
     with pytest.raises(QcandleError, match="NaN"):
         context.feed(IDS)
     assert context.tokens == []
+
+
+@pytest.mark.parametrize("device", gpu_devices(slow=True))
+@pytest.mark.parametrize("variant", encoders.VARIANTS)
+def test_encoders_on_a_gpu_agree_with_the_cpu(variant, device, tmp_path):
+    path = tiny.write(tmp_path / "m", *encoders.contents(variant))
+    texts = ["a b c", "the quick brown fox jumps", "z"]
+    models = [qcandle.load(path, device=name) for name in (device, "cpu")]
+    is_ranker = "cross-encoder" in variant or "reranker" in variant
+    found, expected = (model.rerank("d e", texts) if is_ranker else model.embed(texts) for model in models)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=5e-3 * np.abs(expected).max())
 
 
 def test_every_use_of_a_damaged_model_says_so(talker_path):
