@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import talker, tiny
+from support import talker, tiny, variants
 from support.checkpoints import converted, unigram, word_piece, write_modules, write_random
 from support.families import CHECKPOINTS, FULL, LOCAL, SIZES
 
@@ -179,7 +179,7 @@ def test_a_template_keeps_an_end_that_is_an_ordinary_token(tmp_path, transformer
     assert theirs.apply_chat_template([{"role": "user", "content": ""}])["input_ids"] == list(b'\na"b')
 
 
-OTHERS_FILES = [name for name, (architecture, _, _) in tiny.VARIANTS.items() if architecture in FAMILIES]
+OTHERS_FILES = [name for name, (architecture, _, _) in variants.VARIANTS.items() if architecture in FAMILIES]
 INEXPRESSIBLE = ("llama-rope-freqs-long", "mixtral", "mixtral-gains", "qwen35-epsilon")
 
 

@@ -1,7 +1,7 @@
 """What the passes make of each family: a fusion that stops matching changes no result, so it is pinned here."""
 
 import pytest
-from support import tiny
+from support import tiny, variants
 from support.adapters import write_adapter
 from support.graphs import Builder
 
@@ -140,7 +140,7 @@ def jobs_of(model, ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_jobs(family, tmp_path):
-    variant = family if family in tiny.VARIANTS else f"{family}-long"
+    variant = family if family in variants.VARIANTS else f"{family}-long"
     jobs = jobs_of(qcandle.load(tiny.write(tmp_path / "m", *tiny.contents(variant))), [1])
     assert [job.name for job in jobs[1:-2]] == JOBS[family]
 

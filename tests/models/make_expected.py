@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-from support import tiny
+from support import tiny, variants
 
 
 def llama_cpp_logits(path, ids):
@@ -27,7 +27,7 @@ def llama_cpp_logits(path, ids):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        paths = {name: tiny.write(Path(folder, name), *tiny.contents(name)) for name in tiny.VARIANTS}
+        paths = {name: tiny.write(Path(folder, name), *tiny.contents(name)) for name in variants.VARIANTS}
         logits = {
             name: llama_cpp_logits(path, tiny.token_ids(name))[tiny.kept_positions(name)]
             for name, path in paths.items()

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from support import references, tiny
+from support import references, tiny, variants
 from support.devices import gpu_devices
 
 import qcandle
@@ -18,7 +18,9 @@ from qcandle.runtime.context import Feed, step
 
 EXPECTED = np.load(Path(__file__).with_name("expected.npz"))
 LIMIT = 1e-5
-SHORT = [name for name in tiny.VARIANTS if not name.endswith(("long", "27b", "32b")) and name not in tiny.VARIATIONS]
+SHORT = [
+    name for name in variants.VARIANTS if not name.endswith(("long", "27b", "32b")) and name not in variants.VARIATIONS
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,27 +30,27 @@ def path_of(tmp_path_factory):
 
 def divergence(name, model):
     logits = model.context().feed(tiny.token_ids(name), all_logits=True)[tiny.kept_positions(name)]
-    average = np.median if "experts" in tiny.VARIANTS[name][2] else np.mean  # a near tie in routing can flip
+    average = np.median if "experts" in variants.VARIANTS[name][2] else np.mean  # a near tie in routing can flip
     return average(references.divergences(EXPECTED[name], logits))
 
 
 def test_every_family_has_a_variant():
-    assert {architecture for architecture, _, _ in tiny.VARIANTS.values()} == set(FAMILIES)
+    assert {architecture for architecture, _, _ in variants.VARIANTS.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", variants.VARIANTS)
 def test_logits_are_llama_cpps(name, path_of, each_target):
     assert divergence(name, qcandle.load(path_of(name))) < LIMIT
 
 
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", variants.VARIANTS)
 def test_the_numba_device_is_closer_still(name, path_of):
     has_table = read_config(tiny.contents(name)[0]).activation == "gelu"  # llama.cpp looks that up in float16
     assert divergence(name, qcandle.load(path_of(name), device="numba")) < (LIMIT if has_table else 1e-9)
 
 
 @pytest.mark.parametrize("device", gpu_devices(slow=True))
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", variants.VARIANTS)
 def test_logits_on_a_gpu_are_llama_cpps(name, device, path_of):
     model = qcandle.load(path_of(name), device=device)
     is_deep = name.endswith(("27b", "32b"))  # each layer rounds a prompt to float16
@@ -115,7 +117,7 @@ def _ablations(config):
         yield "norm_epsilon", replace(config, norm_epsilon=0.05)
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.endswith(("27b", "32b"))])
+@pytest.mark.parametrize("name", [name for name in variants.VARIANTS if not name.endswith(("27b", "32b"))])
 def test_turning_off_any_setting_is_noticed(name, path_of, monkeypatch):
     ablations = dict(_ablations(read_config(tiny.contents(name)[0])))
     assert ablations

@@ -20,7 +20,7 @@ from qcandle.models.decoder import build
 from qcandle.models.families import read_config
 from qcandle.runtime.tensors import runnable_tensors
 from qcandle.tensor.qtensor import from_array
-from support import graphs, tiny
+from support import graphs, tiny, variants
 from support.cases import CASES
 from support.graphs import Builder
 
@@ -30,7 +30,7 @@ DIFFERENTIABLE = [
 ]
 ATTENTION_VARIANTS = [
     name
-    for name, (_, _, has) in tiny.VARIANTS.items()
+    for name, (_, _, has) in variants.VARIANTS.items()
     if not {"delta", "convolution", "scan"} & set(has.split()) and not name.endswith(("27b", "32b"))
 ]
 

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 import pytest
-from support import encoders, references, talker, tiny
+from support import encoders, references, talker, tiny, variants
 
 import qcandle
 
@@ -84,7 +84,7 @@ def test_an_adapter_is_llama_cpps(written, tmp_path):
     stored = {tensor.name: tensor.data for tensor in reader.tensors}
     assert {name: array.shape for name, array in stored.items()} == {
         "blk.1.ffn_up.weight.lora_a": (3, tiny.WIDTH),
-        "blk.1.ffn_up.weight.lora_b": (tiny.HIDDEN, 3),
+        "blk.1.ffn_up.weight.lora_b": (variants.HIDDEN, 3),
     }
     np.testing.assert_equal(stored, {name: array.astype("f4") for name, array in trainer.parameters.items()})
 
