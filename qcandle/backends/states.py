@@ -12,13 +12,9 @@ from qcandle.kernels import target
 from qcandle.quant.format import GROUP
 
 
-def widest_strip() -> int:
-    return target.current().lanes * target.current().registers // 8
-
-
 def piece(size: int, most: int | None = None) -> int:
     """Value dimensions that a unit keeps in registers."""
-    return next(lanes for lanes in range(min(most or widest_strip(), size), 0, -1) if size % lanes == 0)
+    return next(lanes for lanes in range(min(most or target.current().strip, size), 0, -1) if size % lanes == 0)
 
 
 def room_for(slot: StateSlot) -> int:
@@ -58,7 +54,7 @@ def joined(arrays: Mapping[StateSlot, NDArray[np.float32]]) -> NDArray[np.float3
 def taken_apart(
     state: NDArray[np.float32], slots: Iterable[StateSlot], widest: int | None = None
 ) -> dict[StateSlot, NDArray[np.float32]]:
-    """The reverse, of a state from a CPU with that `widest_strip`."""
+    """The reverse, of a state from a CPU whose `Target.strip` is `widest`."""
     arrays = {}
     for slot, room in _rooms(state, slots):
         padded = _elements(slot, room, widest).reshape(*slot.shape[:-1], -1) if room.size else room.reshape(slot.shape)

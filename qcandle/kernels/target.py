@@ -35,6 +35,11 @@ class Target:
         """Weight rows that are multiplied side by side: two registers, one row in each lane."""
         return 2 * self.lanes
 
+    @property
+    def strip(self) -> int:
+        """Floats in an eighth of the registers, so that several rows of them fit beside their operands."""
+        return self.lanes * self.registers // 8
+
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

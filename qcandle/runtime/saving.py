@@ -3,7 +3,7 @@
 Its notes give the `format`, its `version`, the model's `identity`, the context's `max_length` and `checkpoints`, the
 `lengths` from which the text can go on, and a `checksum` of all else. Its tensors are the `tokens`, each memory slot's
 parts by position, such as `memory.0.keys`, and a `state.LENGTH` for the end and for each checkpoint. A state's
-order depends on the CPU, so `strip` gives the saver's `widest_strip`. Where it is missing, it is taken to be ours.
+order depends on the CPU, so `strip` gives the saver's `Target.strip`. Where it is missing, it is taken to be ours.
 """
 
 import hashlib
@@ -17,9 +17,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from qcandle.backends.interface import Cache
-from qcandle.backends.states import joined, taken_apart, widest_strip
+from qcandle.backends.states import joined, taken_apart
 from qcandle.errors import FormatError, InputError, QcandleError, access_error
 from qcandle.files.safetensors_writer import save_safetensors
+from qcandle.kernels import target
 from qcandle.once import no_fork
 from qcandle.runtime.runner import Runner
 from qcandle.runtime.sequence import MOST_CHECKPOINTS, TokenSequence
@@ -62,7 +63,7 @@ def save(path: Path, runner: Runner, sequence: TokenSequence, max_length: int) -
     for index, slot in enumerate(runner.memory_slots if sequence.tokens else []):
         tensors |= {f"memory.{index}.{part}": make for part, make in cache.contents(slot, lengths).items()}
     facts = {"version": _VERSION, "identity": _identity(runner, cache), "max_length": max_length}
-    facts |= {"checkpoints": checkpoints, "lengths": lengths, "strip": widest_strip()}
+    facts |= {"checkpoints": checkpoints, "lengths": lengths, "strip": target.current().strip}
     notes = {"format": _FORMAT} | {name: json.dumps(fact) for name, fact in facts.items()}
     notes["checksum"] = checksum(notes, tensors)
     save_safetensors(path, {name: _deferred(make) for name, make in tensors.items()}, notes)

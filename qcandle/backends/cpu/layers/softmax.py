@@ -75,7 +75,7 @@ def attend_segment(
     """Merge a segment into the partials of `count` queries, in a register tile of `rows`."""
     products = CACHE_TYPES[cache_type]
     value_size = cached.values.shape[1]
-    width = target.current().lanes * target.current().registers // 8
+    width = target.current().strip
     tile = [query(minimum(row, count - 1)) for row in range(rows)]
     first = maximum(tile[0].too_old + 1, 0)  # no query of the tile sees a key outside these
     end = minimum(tile[-1].last_key + 1, SEGMENT)
