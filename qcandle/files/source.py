@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcandle.errors import FormatError, access_error
+from qcandle.quant.format import Format
 from qcandle.quant.formats import BY_ID
 from qcandle.storage import open_replaceable
 from qcandle.tensor.qtensor import QTensor
@@ -122,6 +123,9 @@ class UnreadableTensor(QTensor):
     @property
     def nbytes(self) -> int:
         return 0 if self._extent is None else self._extent.size
+
+    def _format(self) -> Format:
+        raise FormatError(self._problem)
 
     def _bytes(self) -> memoryview:
         return (self.data if self._extent is None else self._extent).data

@@ -19,7 +19,7 @@ from qcandle.graph.values import Parameter, Value
 from qcandle.integers import shortfall
 from qcandle.kernels.maths import drop_bits
 from qcandle.kernels.memory import Arena
-from qcandle.quant.format import Floats, Format, Quantized
+from qcandle.quant.format import Floats, Quantized
 from qcandle.quant.formats.floats import BF16
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ class Placed:
         rounded = _roundable_factors(order, tensors) if self._rounds_factors else set()
 
         if not settings.mmap:
-            types = {tensors[parameter.name].dtype for parameter in multiplied}  # one that cannot run is refused below
-            compile_interleaving({dtype for dtype in types if isinstance(dtype, Format)}, settings.threads)
+            compile_interleaving({tensors[parameter.name]._format() for parameter in multiplied}, settings.threads)
         every = (parameter for value in order for parameter in value.parameters())
         for parameter, tensor in each_parameter(every, tensors, settings):
             if parameter in few_rows and isinstance(tensor.dtype, Floats):
