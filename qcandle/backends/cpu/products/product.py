@@ -101,7 +101,7 @@ def _by_panels(format: Format, decoded: Any, tile: Tile, x: View, out: View, cou
     capacity = max(1, _PANEL_BYTES[type(decoded)] // (groups * dtype.itemsize))  # in blocks
     panel = local(dtype, capacity * groups)
     totals = local(np.float32, tokens, tile.rows)
-    ahead = PanelPrefetcher(tile, capacity, steps_per_block=groups)
+    ahead = PanelPrefetcher(tile, capacity, steps_per_block=groups * 2)
     for token in loop(count + tokens - 1):
         out[token, : tile.rows] = 0
     for first in loop(0, tile.blocks, capacity):
