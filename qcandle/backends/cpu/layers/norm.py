@@ -29,7 +29,7 @@ class _Settings(NamedTuple):
     weight: Vector
     bias: Vector | None
     width: Integer
-    part: Integer  # columns in a unit
+    part_width: Integer  # columns in a unit
     epsilon: Real
 
 
@@ -58,9 +58,9 @@ def _normalize(
     unit: Vec, /, x: Rows, norm: _Settings, addend: Rows | None, out: Activations | Rows, *, centered: bool
 ) -> None:
     """`out` is rows if there is an `addend`. Each part of a row finds the whole row's variance for itself."""
-    parts = ceil_div(norm.width, norm.part)
-    first = unit % parts * norm.part
-    end = minimum(first + norm.part, norm.width)
+    parts = ceil_div(norm.width, norm.part_width)
+    first = unit % parts * norm.part_width
+    end = minimum(first + norm.part_width, norm.width)
     for column in loop(first, end, GROUP):  # the products have pushed these out of every cache
         norm.weight.prefetch(4 * column, 4 * GROUP)
     for token in loop(*unit_tokens(unit // parts, x.shape[0])):
@@ -80,10 +80,10 @@ def _normalize(
 def normalize(step: Step, value: Norm | AddedNorm) -> None:
     vectors = step.weights.vectors
     addend = step[value.addend] if isinstance(value, AddedNorm) else None
-    is_in_place = step[value] is step[value.x]
-    parts = 1 if is_in_place else column_parts(step.rows_of(value), value.width, step.plan.threads)
-    part = round_up(ceil_div(value.width, parts), GROUP)
-    settings = _Settings(vectors[value.weight], vectors[value.bias], value.width, part, value.epsilon)
+    assert step[value] is not step[value.x]  # each part reads the whole row
+    parts = column_parts(step.rows_of(value), value.width, step.plan.threads)
+    part_width = round_up(ceil_div(value.width, parts), GROUP)
+    settings = _Settings(vectors[value.weight], vectors[value.bias], value.width, part_width, value.epsilon)
     x = step.in_use(value.x)
     task = _normalize(x, settings, addend, step[value], centered=value.centered)
-    step.plan.add("norm", (task, units_of(x) * ceil_div(value.width, part)))
+    step.plan.add("norm", (task, units_of(x) * ceil_div(value.width, part_width)))

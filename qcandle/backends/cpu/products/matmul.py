@@ -23,7 +23,7 @@ from qcandle.kernels.vector import Vec
 # A run is some neighbouring tokens, and the expert that they go to. A unit of work is one band for one run.
 RUN = np.dtype([("expert", "i8"), ("first", "i8"), ("count", "i8")])
 LONGEST_RUN = 264  # so that its activations stay in the second level of cache
-WHOLE_TILES = 12  # a multiple of the tokens of every pass over a panel
+WHOLE_TILES = 12  # a multiple of every register tile that a long run is cut into
 _FEW = 3
 
 RunTable = Annotated[Any, Array(RUN, 1)]

@@ -49,6 +49,7 @@ def _add_codes(format: Quantized, b: Block, group: int, x: View, totals: View, a
         dots = dots_for(format.code_range, rows, starts, [x[t].codes for t in range(tokens)])
         # VNNI takes any unsigned byte, so codes can stay where they are stored: LLVM cancels the two shifts.
         lift = format.code_shift(parts * group + part) if dot_needs_unsigned_codes() else 0
+        assert not lift or (not format.zero and format.code_range[1] << lift <= 0xFF)
         for word in range(part * _WORDS // parts, (part + 1) * _WORDS // parts):
             if ahead:
                 ahead.at_word(_WORDS * group + word)
@@ -119,14 +120,23 @@ def _by_panels(format: Format, decoded: Any, tile: Tile, x: View, out: View, cou
                 out[token + t, : tile.rows] = totals[t, :]
 
 
-def _tile_sizes(format: Format, is_rounded: bool) -> tuple[tuple[int, ...], int]:
-    """In tokens: those that stream, and the one for panels. Floats need no integer sums beside their totals."""
+class _TileSizes(NamedTuple):
+    """In tokens."""
+
+    streamed: tuple[int, ...]
+    on_panels: int
+
+
+def _tile_sizes(format: Format, is_rounded: bool) -> _TileSizes:
+    """Floats need no integer sums beside their totals, so more tokens fit."""
     chosen = target.current()
     if is_rounded and chosen.family == "aarch64":  # where activations take registers too
-        return (1, 2) if format.columns > GROUP else (1, 2, 4), 4
+        return _TileSizes(streamed=(1, 2) if format.columns > GROUP else (1, 2, 4), on_panels=4)
     if chosen.registers == 32:
-        return (1, 2, 3, 4, 6, 8), 6 if is_rounded else 12
-    return ((1, 2, 3, 4), 3) if is_rounded else ((1, 2, 3, 4, 6), 6)
+        return _TileSizes(streamed=(1, 2, 3, 4, 6, 8), on_panels=6 if is_rounded else 12)
+    if is_rounded:
+        return _TileSizes(streamed=(1, 2, 3, 4), on_panels=3)
+    return _TileSizes(streamed=(1, 2, 3, 4, 6), on_panels=6)
 
 
 class Tiling(NamedTuple):
