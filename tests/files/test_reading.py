@@ -114,6 +114,14 @@ def test_an_unknown_type_spoils_only_its_tensor(opened, tmp_path):
     assert (tmp_path / "copy.gguf").read_bytes() == (tmp_path / "model.gguf").read_bytes()
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_model_names_its_matrix_of_an_unknown_type(opened, talker_path, mmap):
+    name = "blk.0.attn_output.weight"
+    strange = opened(gguf_bytes(KEYS, [(name, (96, 96), 200, bytes(64))])).tensors[name]
+    with pytest.raises(QcandleError, match=f"'{name}' has type 200"):
+        qcandle.load(talker_path, tensors={name: strange}, mmap=mmap)
+
+
 def test_counts_of_any_width_and_a_token_that_is_not_utf8(opened):
     keys = [
         ("tokenizer.ggml.model", STRING, "llama"),

@@ -13,6 +13,7 @@ from support.devices import gpu_devices
 
 import qcandle
 import qcandle.runtime.adapting
+from qcandle.backends.cpu.plan import profiling
 from qcandle.models.families import FAMILIES, read_config
 from qcandle.runtime.context import Feed, step
 
@@ -181,6 +182,19 @@ def test_logits_are_bit_identical_however_they_are_made(name, quantized_path_of)
     first, second = model.context(), model.context()
     first.feed(ids[:200])
     np.testing.assert_array_equal(step([Feed(first, ids[200:201], 1), Feed(second, ids[:40], 2)]), whole[[200, 38, 39]])
+
+
+@pytest.mark.parametrize("name", ["gemma2", "starcoder2"])
+def test_threads_that_share_a_wide_norm_change_no_bit(name, tmp_path):
+    sizes = {"embedding_length": 1608, "attention.key_length": 16, "attention.value_length": 16}
+    path, ids = tiny.write(tmp_path / "m", *tiny.contents(name, **sizes)), tiny.token_ids(name)[:12]
+    whole = qcandle.load(path, threads=1).context().feed(ids, all_logits=True)
+
+    context, jobs = qcandle.load(path, threads=3).context(), []
+    with profiling(lambda ran, _: jobs.extend(ran)):
+        chunked = [context.feed(ids[start:end], all_logits=True) for start, end in pairwise([0, 1, 4, 9, 12])]
+    assert {job.units for job in jobs if job.name == "norm"} == {3}
+    np.testing.assert_array_equal(np.concatenate(chunked), whole)
 
 
 @pytest.mark.parametrize("device", ["cpu", "numba"])

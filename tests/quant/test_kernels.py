@@ -62,6 +62,15 @@ def test_products_agree_with_float64_and_with_each_other(name, each_target):
     np.testing.assert_array_equal(w.matmul_t(x[:3], threads=3), product[:3])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "F16"])
+@pytest.mark.parametrize("tokens", [2, 4, 5, 8])
+def test_each_tile_of_a_few_tokens_gives_the_bits_of_panels(name, tokens, each_target):
+    w, _ = tensor(name, 45, 512)
+    x = np.random.default_rng(2).standard_normal((19, 512), np.float32)
+    np.testing.assert_array_equal(w.matmul_t(x[:tokens]), w.matmul_t(x)[:tokens])
+
+
 @pytest.mark.parametrize("name", common_first(NAMES))
 def test_interleaved_weights_give_the_same_bits(name):
     w, _ = tensor(name, 45, 512)
