@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import pkgutil
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ def test_a_wrong_argument_is_named_before_anything_runs(x, out, saying):
 
 def test_all_of_our_kernels_say_what_they_take():
     names = [found.name for found in pkgutil.walk_packages(qcandle.__path__, "qcandle.")]
+    if not find_spec("mlx"):
+        names = [name for name in names if not name.startswith("qcandle.backends.metal")]
     modules = [
         importlib.import_module(name) for name in names if name.split(".")[1] in ("backends", "tensor", "generation")
     ]
