@@ -1,0 +1,1 @@
+"""What a model writes, taken apart into reasoning, content and tool calls."""

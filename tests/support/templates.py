@@ -1,0 +1,50 @@
+"""The real chat templates in llama.cpp's source, which the variable LLAMA_CPP_SOURCE names."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from qcandle.text.tokenizer import Tokenizer
+from support import talker
+
+_SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
+_FOLDER = Path(_SOURCE or "", "models", "templates")
+NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja")) if _SOURCE else []
+needed = pytest.mark.skipif(not _SOURCE, reason="LLAMA_CPP_SOURCE does not name a copy of llama.cpp's source")
+
+# The templates come without vocabularies. These shapes are control tokens in the real ones.
+_CONTROL = re.compile(
+    r"""<\|[\w:|/"]+\|?>|<\w+\|>|<｜[\w▁:]+｜>|\[/?[A-Z_]{4,}\]|</?seed:\w+>|<SPECIAL_\d+>|<\w+_of_\w+>|\[e~\["""
+)
+_OTHER_TURN_ENDS = (
+    *("<seed:eos>", "<|END_OF_TURN_TOKEN|>", "<|message_sep|>", "<|end_of_msg|>", "<end_of_sentence>", "<SPECIAL_12>"),
+    *("<|role_end|>", "<｜hy_eos:opensource｜>", "<|content_model_end_sampling|>", "</assistant>", "<sep>"),
+)
+
+
+def source(name):
+    if not _SOURCE:
+        pytest.skip(needed.kwargs["reason"])
+    return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def vocabulary(template):
+    """A tokenizer's keys, for `talker.contents`: the 256 bytes, and the control tokens that this template writes."""
+    ends = ["</s>", *(text for text in _OTHER_TURN_ENDS if text in template)]
+    controls = list(dict.fromkeys(["<s>", *ends, *_CONTROL.findall(template)]))
+    keys = talker.byte_pair_keys()
+    tokens = keys["tokenizer.ggml.tokens"][: talker.START] + controls
+    return keys | {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [1] * talker.START + [3] * len(controls),
+        "tokenizer.ggml.eos_token_ids": [tokens.index(text) for text in ends],
+        "tokenizer.chat_template": template,
+    }
+
+
+@cache
+def tokenizer(name):
+    return Tokenizer(vocabulary(source(name)))
