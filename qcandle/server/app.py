@@ -19,7 +19,7 @@ from qcandle.model import Model
 from qcandle.server import schemas
 from qcandle.server.endpoints import Endpoints, Start, error_body
 from qcandle.server.engine import Client, Engine, Job
-from qcandle.server.retrieval import Retrieval
+from qcandle.server.routes.retrieval import Retrieval
 
 _KINDS = {
     401: ("authentication_error", "invalid_api_key"),

@@ -21,7 +21,7 @@ from qcandle.server import schemas, tools
 from qcandle.server.choices import ChatChoice, Choice, Echo, TextChoice
 from qcandle.server.engine import Job
 from qcandle.server.offsets import Offsets, offsets_in_source
-from qcandle.server.responses import as_json, with_list
+from qcandle.server.sending import as_json, with_list
 
 Start = Callable[[Sequence[Job]], None]  # hands jobs to the engine, for as long as the client is there
 _COMPLETION_TOKENS = 16  # OpenAI's default

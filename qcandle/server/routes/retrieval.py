@@ -15,7 +15,7 @@ from qcandle.model import Model
 from qcandle.server import schemas
 from qcandle.server.endpoints import Start
 from qcandle.server.engine import Job
-from qcandle.server.responses import as_json, with_list
+from qcandle.server.sending import as_json, with_list
 
 
 class Retrieval:
