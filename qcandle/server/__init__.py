@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API over one model."""
+"""The HTTP APIs of OpenAI, Anthropic and llama.cpp, over one model or several."""

@@ -1,4 +1,4 @@
-"""The one thread that generates for every client. What may be slow runs beside it, on a thread of that client's."""
+"""The one thread that generates for a model's clients. What may be slow runs beside it, on a thread of that client's."""
 
 import asyncio
 import threading
@@ -6,10 +6,13 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from qcandle.backends.cpu.plan import sharing_the_gil
+from qcandle.generation.answer import Answer
 from qcandle.generation.batching import advance
 from qcandle.generation.constraint import SchemaConstraint
 from qcandle.generation.request import Request
@@ -19,6 +22,27 @@ _END: Any = object()
 _WORTH_TAKING = 128  # shared tokens, for which another conversation's context is used
 _WORTH_KEEPING = 128  # tokens of that conversation's own, for which it is copied and not taken
 _PATIENCE = 0.02  # seconds that a step waits for a schema, before it goes on without that answer
+
+
+@dataclass
+class Timing:
+    """Of an answer, by `perf_counter`. What has not happened yet is at 0."""
+
+    began_at: float = 0
+    first_token_at: float = 0
+    last_token_at: float = 0
+
+    def note_token(self) -> None:
+        self.last_token_at = perf_counter()
+        self.first_token_at = self.first_token_at or self.last_token_at
+
+    @property
+    def prompt_seconds(self) -> float:
+        return max(0, self.first_token_at - self.began_at)
+
+    @property
+    def generation_seconds(self) -> float:
+        return self.last_token_at - self.first_token_at
 
 
 class Job:
@@ -31,8 +55,14 @@ class Job:
         self.constraint = constraint
         self.aside: Future[Any] | None = None  # what its client's thread is doing for it
         self.reused_tokens = 0
+        self.timing = Timing()
         self._loop = asyncio.get_running_loop()
         self._items = asyncio.Queue[Any]()
+
+    @property
+    def answer(self) -> Answer:
+        assert isinstance(self.work, Request)
+        return self.work.answer
 
     @property
     def is_ready(self) -> bool:
@@ -81,8 +111,8 @@ class Engine:
         self.new_context = new_context
         self._parallel = parallel
         self._inbox = SimpleQueue[Job | None]()  # None only wakes the thread
-        self._waiting = list[Job]()
-        self._running = list[Job]()
+        self.waiting = list[Job]()
+        self.running = list[Job]()
         self._idle: deque[_Idle] = deque(maxlen=parallel)  # kept for their prefixes
         threading.Thread(target=self._serve, name="qcandle-engine", daemon=True).start()
 
@@ -96,24 +126,24 @@ class Engine:
                 self._take_news()
                 self._end_finished()
                 while job := self._next_to_begin():
-                    self._waiting.remove(job)
-                    self._running.append(job)
+                    self.waiting.remove(job)
+                    self.running.append(job)
                     self._guarded(self._begin, [job])
-                answering = [job for job in self._running if isinstance(job.work, Request) and job.is_ready]
+                answering = [job for job in self.running if isinstance(job.work, Request) and job.is_ready]
                 self._guarded(self._generate, answering)
                 if preparing := [job.aside for job in answering if job.aside]:
                     wait(preparing, _PATIENCE)
 
     def _take_news(self) -> None:
         """Sleeps while there is nothing to do."""
-        has_work = any(job.is_ready for job in self._running) or self._next_to_begin() is not None
+        has_work = any(job.is_ready for job in self.running) or self._next_to_begin() is not None
         while not (has_work and self._inbox.empty()):
             if job := self._inbox.get():
-                self._waiting.append(job)
+                self.waiting.append(job)
             has_work = True
 
     def _end_finished(self) -> None:
-        for job in [job for job in (*self._waiting, *self._running) if job.is_ready]:
+        for job in [job for job in (*self.waiting, *self.running) if job.is_ready]:
             if job.client.is_over:
                 self._end(job, job.client.error)
             elif job.aside and not isinstance(job.work, Request):
@@ -121,11 +151,11 @@ class Engine:
 
     def _next_to_begin(self) -> Job | None:
         """The client with the fewest places goes first, and one with none need not wait for another's second."""
-        places = Counter(job.client for job in self._running)
+        places = Counter(job.client for job in self.running)
         if len(places) >= self._parallel:
             return None
-        job = min(self._waiting, key=lambda job: places[job.client], default=None)
-        return job if job and (len(self._running) < self._parallel or not places[job.client]) else None
+        job = min(self.waiting, key=lambda job: places[job.client], default=None)
+        return job if job and (len(self.running) < self._parallel or not places[job.client]) else None
 
     def _guarded(self, action: Callable[[list[Job]], None], jobs: list[Job]) -> None:
         """A failure, such as running out of memory, ends the jobs that met it and not the engine."""
@@ -133,7 +163,7 @@ class Engine:
             if jobs:
                 action(jobs)
         except Exception as error:
-            for job in [job for job in jobs if job in self._running]:
+            for job in [job for job in jobs if job in self.running]:
                 self._end(job, error)
 
     def _set_aside(self, job: Job, action: Callable[[], Any]) -> None:
@@ -148,10 +178,11 @@ class Engine:
         elif work.answer.finish_reason:
             self._end(job)
         else:
+            job.timing.began_at = perf_counter()
             self._reuse_context(work)
             work.begin(has_sequel=True)
             job.reused_tokens = len(work.context)
-        while len(self._idle) + len(self._running) > 2 * self._parallel:
+        while len(self._idle) + len(self.running) > 2 * self._parallel:
             self._idle.popleft()
 
     def _reuse_context(self, request: Request) -> None:
@@ -176,6 +207,7 @@ class Engine:
         requests: list[Any] = [job.work for job in jobs]
         for job, request, outcome in zip(jobs, requests, advance(requests) if jobs else [], strict=True):
             if isinstance(outcome, str) and not request.unread:
+                job.timing.note_token()
                 job.put((outcome, len(request.answer.tokens)))
             if not isinstance(outcome, str) or request.answer.finish_reason:
                 self._end(job, None if isinstance(outcome, str) else outcome)
@@ -189,7 +221,7 @@ class Engine:
         self._end(job)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
-        (self._running if job in self._running else self._waiting).remove(job)
+        (self.running if job in self.running else self.waiting).remove(job)
         job.client.error = job.client.error or error
         if isinstance(job.work, Request):
             if len(job.work.context) and not error:

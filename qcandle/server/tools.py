@@ -6,17 +6,30 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
 
 from qcandle.errors import InputError
-from qcandle.server.schemas import ChatBody, Function, Tool
 
 _MARKER = re.compile(r"<\|?(tool_call|python_tag)\w*\|?>|\[TOOL_CALLS\]|```(json|tool_code)")
 OPENINGS = ("<tool_call", "<function=", "<|", "[TOOL_CALLS]", "```", "{")  # text from one of these on may be a call
 _Call = tuple[int, str, Any]  # where it starts, the function, its arguments
 
 
-def offered(body: ChatBody, template: str) -> dict[str, Function]:
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def offered(body: Any, template: str) -> dict[str, Function]:
     """The functions that the answer may call."""
     functions = {tool.function.name: tool.function for tool in body.tools or []}
     if isinstance(body.tool_choice, Tool):
@@ -28,7 +41,7 @@ def offered(body: ChatBody, template: str) -> dict[str, Function]:
     return {} if body.tool_choice == "none" else functions
 
 
-def is_forced(body: ChatBody) -> bool:
+def is_forced(body: Any) -> bool:
     return body.tool_choice not in (None, "none", "auto")
 
 

@@ -24,7 +24,7 @@ _TURN_ENDS = (
 _MESSAGE_END = "<|end|>"
 _CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 # A model of code ends an answer by padding it, or by starting another file or repository. A key overrides the names.
-_CODE_ENDS = {
+CODE_ENDS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>",),
@@ -59,12 +59,12 @@ class Vocabulary:
         by_name += [token for token in self._found("</s>") if self.types[token] != TokenType.NORMAL]  # else it is HTML
         if self._has("<|header_start|>"):  # Llama 4 then waits for a tool, where other models go on
             by_name += self._found("<|eom|>")
-        for name, texts in _CODE_ENDS.items():
+        for name, texts in CODE_ENDS.items():
             if special(name) is None:
                 by_name += self._found(*texts)
         for token in by_name:
             self.types[token] = TokenType.CONTROL
-        by_key = [*map(special, ("eos", "eot", "eom", *_CODE_ENDS)), *listed(metadata, "eos_token_ids", {int}, [])]
+        by_key = [*map(special, ("eos", "eot", "eom", *CODE_ENDS)), *listed(metadata, "eos_token_ids", {int}, [])]
         ends = frozenset(t for t in (*by_key, *by_name) if t is not None and 0 <= t < len(self.tokens))
 
         # A turn of gpt-oss or Solar is several messages. Their marks are shown, to tell reasoning from the answer.

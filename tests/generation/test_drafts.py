@@ -11,7 +11,8 @@ from support.serving import serving
 
 import qcandle
 from qcandle import QcandleError
-from qcandle.server.app import Limits, create_app
+from qcandle.server.app import create_app
+from qcandle.server.settings import Settings
 
 ENDLESS = {"logit_bias": {talker.END: -np.inf}, "max_tokens": 60}
 SCHEMA = {"type": "array", "items": {"enum": ["hello", "help", 12]}, "minItems": 9}
@@ -147,7 +148,7 @@ def test_every_command_that_generates_takes_a_draft(tmp_path, talker_path):
 @pytest.mark.parametrize("speculate", [True, False])
 def test_a_server_guesses_only_if_it_may(speculate, talker_path, monkeypatch):
     model = qcandle.load(talker_path, draft=talker_path)
-    app = create_app(model, "talker", Limits(256, 1, 1, 1 << 20), None, speculate=speculate)
+    app = create_app({"talker": model}, Settings(context_length=256, parallel=1, speculate=speculate))
     clock = Clock(monkeypatch, model)
     with TestClient(app) as client:
         body = {"prompt": "hi", "max_tokens": 30, "logit_bias": {str(talker.END): -100}}

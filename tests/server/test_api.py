@@ -14,7 +14,7 @@ from support import talker
 from support.serving import FOR_EVER, KEY, serving
 
 from qcandle.server import tools
-from qcandle.server.schemas import Function
+from qcandle.server.tools import Function
 
 HI = [{"role": "user", "content": "hi"}]
 CITY = {

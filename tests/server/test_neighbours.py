@@ -13,7 +13,7 @@ from support.serving import FOR_EVER, serving
 from qcandle import QcandleError, Tokenizer
 from qcandle.generation.constraint import SchemaConstraint
 from qcandle.server.engine import Client, Engine, Job
-from qcandle.server.schemas import CompletionBody
+from qcandle.server.routes.completions import CompletionBody
 
 
 @pytest.fixture(scope="module")
