@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+REASONING_FORMATS = ("auto", "deepseek", "none")  # as llama.cpp names them; the first two are the same
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ class CallEnd:
 
 
 Event = Reasoning | Content | CallStart | CallArguments | CallEnd
+
+
+def joined_events(events: Iterable[Event]) -> list[Event]:
+    """Pieces of text that follow one another become one."""
+    joined: list[Event] = []
+    for event in events:
+        last = joined[-1] if joined else None
+        if isinstance(last, Reasoning | Content | CallArguments) and isinstance(event, type(last)):
+            joined[-1] = replace(last, text=last.text + event.text)
+        else:
+            joined.append(event)
+    return joined
 
 
 @dataclass(frozen=True)
