@@ -1,7 +1,7 @@
 """`load` and `Model`: the library's face."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any, Self, Unpack
@@ -21,10 +21,12 @@ from qcandle.files import model_file
 from qcandle.files.values import as_stored, setting
 from qcandle.generation import batching, scoring
 from qcandle.generation.answer import Completion
+from qcandle.generation.constraints.replies import Constraints
 from qcandle.generation.options import Options
 from qcandle.generation.pacing import Pacing
+from qcandle.generation.prompts import Prepared, chat_prompt, plain_prompt
 from qcandle.generation.request import Request
-from qcandle.generation.sampling import Sampling
+from qcandle.generation.sampling import Sampling, nth_seed
 from qcandle.generation.stream import Stream
 from qcandle.kernels import compiler
 from qcandle.once import built_once
@@ -94,10 +96,12 @@ class Model:
         self._check_generates()
         return Context(self._open_runner(), max_length, path)
 
-    def _encode(
+    def _prepared(
         self, prompt: Prompt, options: Options, max_length: int | None = None, *, is_continued: bool = False
-    ) -> list[Any]:
+    ) -> Prepared:
         """A text that `is_continued` gets no EOS. One that is far over `max_length` is refused early."""
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
         def check(text: str) -> None:
             if max_length:
@@ -107,20 +111,37 @@ class Model:
             check(prompt)
             parse_special = bool(options.get("parse_special"))
             ids = self.tokenizer.encode(prompt, add_special=not is_continued, parse_special=parse_special)
-            return self.tokenizer._opened(ids)
+            return plain_prompt(self.tokenizer._opened(ids), options)
         items = _listed(prompt, "a prompt is a str, a list of ids or a list of messages")
         if items and isinstance(items[0], Mapping):
-            return self.tokenizer._encode_chat(items, options.get("template_variables") or {}, check)
-        return items
+            return chat_prompt(self.tokenizer, items, options, check)
+        return plain_prompt(items, options)
+
+    def _encode(
+        self, prompt: Prompt, options: Options, max_length: int | None = None, *, is_continued: bool = False
+    ) -> list[Any]:
+        return self._prepared(prompt, options, max_length, is_continued=is_continued).ids
+
+    def _each_request(
+        self, prompts: Iterable[Prompt], options: Options, count: int, new_context: Callable[[], Context]
+    ) -> Iterator[Request]:
+        """`count` for each prompt, with seeds of their own. Every prompt is checked before the first is made."""
+        limits = new_context()
+        prepared = [self._prepared(prompt, options, limits.max_length, is_continued=True) for prompt in prompts]
+        for prompt in prepared:
+            limits._checked(prompt.ids, 0)
+        constraints = Constraints(self.tokenizer, options)
+        for prompt in prepared:
+            for index in range(count):
+                own: Options = {**options, "seed": nth_seed(options.get("seed"), index)} if index else options
+                constraint = constraints.after(prompt)
+                yield Request(new_context(), prompt, constraint, self.tokenizer, self._sampling, self._pacing, own)
 
     def _request(self, prompt: Prompt, options: Options) -> Request:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         context = options.get("context") or self.context()
         if not isinstance(context, Context) or context._runner is not self._runner:
             raise InputError("context= must come from this model's `context()`")
-        ids = self._encode(prompt, options, context.max_length, is_continued=True)
-        return Request(context, ids, self.tokenizer, self._sampling, self._pacing, options)
+        return next(self._each_request([prompt], options, 1, lambda: context))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Bad arguments raise here; the work starts with the first piece."""
@@ -141,14 +162,10 @@ class Model:
         if options.get("context"):
             raise InputError("generate_many takes no context=: each prompt needs its own")
         prompts = _listed(prompts, "prompts is a list")
-        encoded = [self._encode(prompt, options, self.context_length, is_continued=True) for prompt in prompts]
-        for ids in encoded:
-            self.context()._checked(ids, 0)
         answers = []
 
         def requests() -> Iterator[Request]:
-            for ids in encoded:
-                request = self._request(ids, options)
+            for request in self._each_request(prompts, options, 1, self.context):
                 answers.append(request.answer)
                 yield request
 

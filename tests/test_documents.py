@@ -4,9 +4,11 @@ import csv
 import io
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from support.processes import run_python
+from support.replies import saying
 
 import qcandle
 from qcandle.generation.options import Options
@@ -18,6 +20,14 @@ def test_the_librarys_page(project, talker_path, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (project / "docs/library.md").read_text(encoding="utf-8"), re.DOTALL)
     done = run_python("-c", "\n".join(blocks), cwd=tmp_path, env={"PYTHONIOENCODING": "utf-8"})
     assert (done.returncode, len(blocks) > 5, (tmp_path / "changed.gguf").exists()) == (0, True, True)
+
+
+def test_the_page_of_replies(project, model):
+    (block,) = re.findall(r"```python\n(.*?)```", (project / "docs/replies.md").read_text(encoding="utf-8"), re.DOTALL)
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    names = {"model": SimpleNamespace(generate=lambda messages, **options: saying(model, call, messages, **options))}
+    exec(block, names)
+    assert [message["role"] for message in names["messages"]] == ["user", "assistant", "tool"]
 
 
 def test_the_training_page(project, talker_path, tmp_path):

@@ -6,13 +6,21 @@ from numbers import Real
 import numpy as np
 
 from qcandle.errors import InputError
+from qcandle.generation.constraints.matching import Constraint
 from qcandle.generation.options import Logits, Options
 from qcandle.generation.sampling import Sampler, Sampling
 from qcandle.text.tokenizer import Tokenizer, checked_ids
 
 
 class Chooser:
-    def __init__(self, tokenizer: Tokenizer, defaults: Sampling, options: Options, vocabulary_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        defaults: Sampling,
+        options: Options,
+        constraint: Constraint | None,
+        vocabulary_size: int,
+    ) -> None:
         self._sampler = Sampler(defaults.changed(options), vocabulary_size)
         self._own_sampler = options.get("sampler")
         self._processor = options.get("logits_processor")
@@ -22,15 +30,10 @@ class Chooser:
         bias = {token: -np.inf for token in tokenizer._vocabulary.suppressed if token < vocabulary_size} | dict(bias)
         self._biased = np.array(checked_ids(bias, vocabulary_size), np.int64)
         self._biases = np.array(list(bias.values()), np.float64)
-        self._constraint = None
-        if (schema := options.get("json_schema")) is not None:
-            from qcandle.generation.constraint import SchemaConstraint
+        self._constraint = constraint
 
-            # The server brings its own, so as to `prepare` it between steps.
-            self._constraint = schema if isinstance(schema, SchemaConstraint) else SchemaConstraint(tokenizer, schema)
-
-    def __call__(self, logits: Logits, text: list[int], generated: list[int]) -> int:
-        """`logits` are changed. `text` is all the tokens so far."""
+    def __call__(self, logits: Logits, text: list[int], generated: list[int], urged: int | None = None) -> int:
+        """`logits` are changed. `text` is all the tokens so far. An `urged` token is chosen unless it is forbidden."""
         if len(self._biased):
             logits[self._biased] += self._biases
         self._sampler.penalize(logits, text, generated)
@@ -41,7 +44,12 @@ class Chooser:
             logits = processed
         if self._constraint:
             self._constraint.mask(logits)
-        token = checked_ids([self._own_sampler(logits)], len(logits))[0] if self._own_sampler else self._sampler(logits)
+        if urged is not None and logits[urged] > -np.inf:
+            token = urged
+        elif self._own_sampler:
+            (token,) = checked_ids([self._own_sampler(logits)], len(logits))
+        else:
+            token = self._sampler(logits)
         if self._constraint:
             self._constraint.advance(token)
         return token
@@ -50,7 +58,7 @@ class Chooser:
         """Foresees the next choices from a drafter's logits, one call each, and leaves no trace.
 
         It has the same random numbers, so like logits give the same token. The caller's functions may keep count, so
-        they are not asked. A schema is known only for the first token.
+        they are not asked. A constraint is known only for the first token.
         """
         sampler = self._sampler.twin()
         guesses: list[int] = []

@@ -1,6 +1,6 @@
 """The keyword arguments of `generate` and `stream`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -10,6 +10,7 @@ from qcandle.runtime.context import Context
 
 Logits = NDArray[np.float32]
 Stop = str | int | Iterable[str | int] | None
+FOR_MESSAGES = ("tools", "reasoning_effort", "continue_final_message")  # a plain prompt could not honour these
 
 
 class Options(TypedDict, total=False):
@@ -19,7 +20,15 @@ class Options(TypedDict, total=False):
     stop: Stop
     context: Context | None
     parse_special: bool | None
+
     template_variables: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    reasoning_format: str | None
+    max_reasoning_tokens: int | None
+    continue_final_message: bool | None
 
     temperature: float | None
     top_k: int | None
@@ -36,4 +45,6 @@ class Options(TypedDict, total=False):
     logits_processor: Callable[[list[int], Logits], Logits] | None
     sampler: Callable[[Logits], int] | None
     json_schema: Mapping[str, Any] | None
+    grammar: str | None
+    regex: str | None
     speculate: bool | None

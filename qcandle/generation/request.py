@@ -1,14 +1,17 @@
 """One prompt on its way to an answer. It says what the model should read next, and takes the logits."""
 
+from dataclasses import replace
 from numbers import Integral
 from time import perf_counter
 
 from qcandle.errors import InputError
 from qcandle.generation.answer import Answer
 from qcandle.generation.choosing import Chooser
+from qcandle.generation.constraints.matching import Constraint
 from qcandle.generation.logprobs import token_logprob
 from qcandle.generation.options import Logits, Options
 from qcandle.generation.pacing import Pacing
+from qcandle.generation.prompts import Prepared
 from qcandle.generation.sampling import Sampling
 from qcandle.generation.speculation import Speculation
 from qcandle.generation.turns import forks
@@ -23,7 +26,8 @@ class Request:
     def __init__(
         self,
         context: Context,
-        prompt: list[int],
+        prompt: Prepared,
+        constraint: Constraint | None,
         tokenizer: Tokenizer,
         defaults: Sampling,
         pacing: Pacing,
@@ -32,12 +36,13 @@ class Request:
         self.context = context
         self.is_context_given = options.get("context") is not None
         self._tokenizer = tokenizer
-        prompt = context._checked(prompt, 0)
+        self.constraint = constraint
+        prompt = replace(prompt, ids=context._checked(prompt.ids, 0))
         self._alternatives = options.get("logprobs")
         if self._alternatives is not None and (not isinstance(self._alternatives, Integral) or self._alternatives < 0):
             raise InputError(f"logprobs must be a whole number of 0 or more, not {self._alternatives!r}")
-        self.answer = Answer(tokenizer, prompt, context.max_length - len(prompt), options)
-        self._choose = Chooser(tokenizer, defaults, options, context._runner.vocabulary_size)
+        self.answer = Answer(tokenizer, prompt, context.max_length - len(prompt.ids), options)
+        self._choose = Chooser(tokenizer, defaults, options, constraint, context._runner.vocabulary_size)
         self._speculation = None
         if options.get("speculate") is not False:
             self._speculation = Speculation(self._choose, pacing, has_drafter=context._drafter is not None)
@@ -90,12 +95,9 @@ class Request:
         pieces = []
         for row in logits:
             check_results(row)
-            if self._alternatives is None:
-                token = self._choose(row, sequence.tokens, self.answer.tokens)
-                logprob = None
-            else:
-                token = self._choose(row.copy(), sequence.tokens, self.answer.tokens)
-                logprob = token_logprob(row, token, self._alternatives)
+            changeable = row if self._alternatives is None else row.copy()
+            token = self._choose(changeable, sequence.tokens, self.answer.tokens, self.answer.urged)
+            logprob = None if self._alternatives is None else token_logprob(row, token, self._alternatives)
             pieces.append(self.answer.add(token, logprob))
             if self.answer.finish_reason or not sequence.confirm(token):
                 break

@@ -9,16 +9,20 @@ class StopFilter:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = list(stops)
         self._held = ""
-        self.has_stopped = False
+        self.found: str | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, piece: str) -> str:
         if not self._stops:
             return piece
         text = self._held + piece
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
+        if found := [stop for stop in self._stops if stop in text]:
             self._held = ""
-            self.has_stopped = True
-            return text[: min(found)]
+            self.found = min(found, key=text.index)
+            return text[: text.index(self.found)]
         starts = (start for start in range(len(text)) for stop in self._stops if stop.startswith(text[start:]))
         safe = next(starts, len(text))
         self._held = text[safe:]

@@ -1,16 +1,18 @@
 """`Stream`: an answer's text, made as it is asked for."""
 
-from collections.abc import Generator
+import threading
+from collections.abc import Generator, Iterator
 from contextlib import suppress
-from threading import Event
 from typing import Self
 
 from qcandle.generation.answer import Completion
 from qcandle.generation.request import Request
+from qcandle.replies.events import Event
 from qcandle.runtime.context import CHUNK, step
 
 
-def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
+def _steps(request: Request, closed: threading.Event) -> Generator[str, None, None]:
+    """The text of each, which may be empty."""
     answer = request.answer
     context = request.context
     runner = request.context._runner
@@ -28,8 +30,7 @@ def _pieces(request: Request, closed: Event) -> Generator[str, None, None]:
             if request.unread:
                 runner.progress("prompt", total - len(request.unread) + len(feed.ids), total)
             piece = "" if closed.is_set() else request.take(feed, logits)
-        if piece:
-            yield piece
+        yield piece
 
 
 class Stream:
@@ -37,14 +38,23 @@ class Stream:
 
     def __init__(self, request: Request) -> None:
         self._answer = request.answer
-        self._closed = Event()
-        self._pieces = _pieces(request, self._closed)
+        self._closed = threading.Event()
+        self._steps = _steps(request, self._closed)
+        self._events_given = 0
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(filter(None, self._steps))
+
+    def events(self) -> Iterator[Event]:
+        """In place of the text: the reasoning, content and tool calls in it, as they come."""
+        events = self._answer.events
+        while self._events_given < len(events) or next(self._steps, None) is not None:
+            if self._events_given < len(events):
+                self._events_given += 1
+                yield events[self._events_given - 1]
 
     @property
     def result(self) -> Completion | None:
@@ -55,7 +65,7 @@ class Stream:
         """Stop after the step in progress. Any thread may call this."""
         self._closed.set()
         with suppress(ValueError):  # another thread is inside it, and will see the flag
-            self._pieces.close()
+            self._steps.close()
 
     def __enter__(self) -> Self:
         return self

@@ -47,7 +47,7 @@ def forks(prompt: list[int], tokenizer: Tokenizer) -> Forks:
 def _ends_every_turn(tokenizer: Tokenizer) -> bool:
     """Some templates put an end token only after answers, so that the first is far beyond the system prompt."""
     try:
-        ids = tokenizer._encode_chat([{"role": "user", "content": "Hello"}], {})
+        ids = tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
     except QcandleError:  # there is no template, or it wants more
         return True
     return not tokenizer._vocabulary.turn_ends.isdisjoint(ids[1:])  # a BOS may be the same token

@@ -1,4 +1,4 @@
-"""The one thread that generates for a model's clients. What may be slow runs beside it, on a thread of that client's."""
+"""The one thread that generates for a model's clients. What may be slow runs beside it, on that client's thread."""
 
 import asyncio
 import threading
@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 from qcandle.backends.cpu.plan import sharing_the_gil
 from qcandle.generation.answer import Answer
 from qcandle.generation.batching import advance
-from qcandle.generation.constraint import SchemaConstraint
+from qcandle.generation.logprobs import TokenLogprob
 from qcandle.generation.request import Request
+from qcandle.replies.events import Event, joined_events
 from qcandle.runtime.context import Context, shared_length
 
 _END: Any = object()
 _WORTH_TAKING = 128  # shared tokens, for which another conversation's context is used
 _WORTH_KEEPING = 128  # tokens of that conversation's own, for which it is copied and not taken
-_PATIENCE = 0.02  # seconds that a step waits for a schema, before it goes on without that answer
+_PATIENCE = 0.02  # seconds that a step waits for a constraint, before it goes on without that answer
 
 
 @dataclass
@@ -45,17 +46,28 @@ class Timing:
         return self.last_token_at - self.first_token_at
 
 
+class Step(NamedTuple):
+    """What an answer has gained."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[TokenLogprob]
+    events: list[Event]
+
+
 class Job:
-    """Work for the engine: a `Request`, whose items are pieces of text, or else an iterator of any items."""
+    """Work for the engine: a `Request`, whose items are its `Step`s, or else an iterator of any items."""
 
     client: "Client"
 
-    def __init__(self, work: Request | Iterator[Any], constraint: SchemaConstraint | None = None) -> None:
+    def __init__(self, work: Request | Iterator[Any]) -> None:
         self.work = work
-        self.constraint = constraint
+        self.constraint = work.constraint if isinstance(work, Request) else None
         self.aside: Future[Any] | None = None  # what its client's thread is doing for it
         self.reused_tokens = 0
         self.timing = Timing()
+        self._tokens_put = 0
+        self._events_put = 0
         self._loop = asyncio.get_running_loop()
         self._items = asyncio.Queue[Any]()
 
@@ -71,6 +83,15 @@ class Job:
     def put(self, item: Any) -> None:
         with suppress(RuntimeError):  # the server has ended
             self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+
+    def put_step(self, text: str) -> None:
+        answer = self.answer
+        first = self._tokens_put
+        events = joined_events(answer.events[self._events_put :])
+        self._tokens_put = len(answer.tokens)
+        self._events_put = len(answer.events)
+        self.timing.note_token()
+        self.put(Step(text, answer.tokens[first:], (answer.logprobs or [])[first:], events))
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         while (item := await self._items.get()) is not _END:
@@ -207,8 +228,7 @@ class Engine:
         requests: list[Any] = [job.work for job in jobs]
         for job, request, outcome in zip(jobs, requests, advance(requests) if jobs else [], strict=True):
             if isinstance(outcome, str) and not request.unread:
-                job.timing.note_token()
-                job.put((outcome, len(request.answer.tokens)))
+                job.put_step(outcome)
             if not isinstance(outcome, str) or request.answer.finish_reason:
                 self._end(job, None if isinstance(outcome, str) else outcome)
             elif job.constraint:

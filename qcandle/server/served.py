@@ -1,7 +1,6 @@
 """The models that a server has, and which of them a request means."""
 
 import asyncio
-import copy
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,9 +8,6 @@ from typing import Any, Literal
 from starlette.exceptions import HTTPException
 
 from qcandle.errors import InputError
-from qcandle.generation.constraint import SchemaConstraint
-from qcandle.generation.request import Request
-from qcandle.generation.sampling import nth_seed
 from qcandle.model import Model
 from qcandle.runtime.context import Context
 from qcandle.server.engine import Engine, Job
@@ -56,24 +52,12 @@ class ServedModel:
         anthropic = {"type": "model", "display_name": self.name, "created_at": date}
         return openai | anthropic | {"capabilities": self.capabilities, "max_model_len": self.context_length}
 
-    def _requests(self, prompts: list[Any], options: Any, count: int) -> list[list[Any]]:
-        options = options | {"speculate": self.settings.speculate}
-        schema = options.get("json_schema")
-        unused = None if schema is None else SchemaConstraint(self.model.tokenizer, schema)
-
-        def request(ids: list[int], index: int) -> tuple[Request, SchemaConstraint | None]:
-            constraint = copy.copy(unused)
-            own = {"context": self.new_context(), "seed": nth_seed(options["seed"], index), "json_schema": constraint}
-            return self.model._request(ids, options | own), constraint
-
-        encoded = (self.model._encode(prompt, options, self.context_length, is_continued=True) for prompt in prompts)
-        return [[request(ids, index) for index in range(count)] for ids in encoded]
-
-    async def job_groups(self, prompts: list[Any], options: dict[str, Any], count: int) -> list[list[Job]]:
+    async def job_groups(self, prompts: list[Any], options: Any, count: int) -> list[list[Job]]:
         """For `count` answers to each prompt. Tokenizing and compiling happen off the event loop."""
-        self.model._check_generates()
-        groups = await asyncio.to_thread(self._requests, prompts, options, count)
-        return [[Job(*pair) for pair in group] for group in groups]
+        options = options | {"speculate": self.settings.speculate}
+        requests = self.model._each_request(prompts, options, count, self.new_context)
+        jobs = list(map(Job, await asyncio.to_thread(list, requests)))
+        return [jobs[start : start + count] for start in range(0, len(jobs), count)]
 
 
 class Catalog:

@@ -19,6 +19,7 @@ class Settings:
     body_bytes: int = USUAL_BODY_BYTES
     truncate: bool = False  # texts to embed or rerank, unless a request says otherwise
     speculate: bool = True
+    reasoning_format: str | None = None
     api_key: str | None = None
     cors_origins: Sequence[str] = ()
     logs_requests: bool = False

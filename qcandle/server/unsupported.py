@@ -33,7 +33,7 @@ _OF_LLAMA_CPP: Neutral = {
     "n_probs": (0,),
     "post_sampling_probs": (False,),
     "preserved_tokens": ([],),
-    "reasoning_budget_tokens": (-1,),
+    "reasoning_budget": (-1,),
     "t_max_predict_ms": (0, -1),
     "tfs_z": (1,),
     "thinking_budget_tokens": (-1,),

@@ -5,6 +5,7 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from qcandle.errors import InputError
@@ -33,10 +34,10 @@ def plain(messages: Sequence[Message]) -> list[dict[str, Any]]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f'a message needs a "role": {reprlib.repr(message)}')
         content = message.get("content")
-        if content is None and message.get("tool_calls"):
+        if content is None and (message.get("tool_calls") or message.get("reasoning_content")):
             content = ""
         parts = content if isinstance(content, list | tuple) else [content]
-        copies.append({**message, "content": "".join(map(_text, parts))})
+        copies.append({**message, "content": "\n".join(map(_text, parts))})
     return copies
 
 
@@ -45,18 +46,43 @@ def for_template(message: Message) -> dict[str, Any]:
     it is null, and know no developer."""
     fields = {key: value for key, value in message.items() if value is not None}
     if calls := fields.pop("tool_calls", None):
+        check_nesting(calls, "tool_calls")
         try:
             fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
-        except (TypeError, KeyError, ValueError, RecursionError):
+        except (AttributeError, TypeError, KeyError, ValueError, RecursionError):
             raise InputError("each of tool_calls needs a function, with a name and JSON arguments") from None
     return fields | {"role": "system"} if fields.get("role") == "developer" else fields
 
 
 def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    function = call["function"]
+    function = call.get("function", call)  # transformers allows a call to be flat
+    if not isinstance(function["name"], str):
+        raise TypeError
     if not isinstance(function["arguments"], str):
-        return call
+        return {**call, "function": function}
     return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
+
+
+def joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def with_one_system_message(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that open the conversation become one, and later ones go into the user's turns."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    first = [opening[0] | {"content": joined(*(message["content"] for message in opening))}] if opening else []
+    return first + without_system_messages(messages[len(opening) :])
+
+
+def without_system_messages(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each becomes part of the user's turn that it stands beside, or else a turn of the user's."""
+    turns: list[dict[str, Any]] = []
+    for is_asking, group in groupby(messages, lambda message: message["role"] in ("system", "user")):
+        run = list(group)
+        if is_asking and any(message["role"] == "system" for message in run):
+            run = [run[-1] | {"role": "user", "content": joined(*(message["content"] for message in run))}]
+        turns += run
+    return turns
 
 
 def with_channels_apart(message: dict[str, Any]) -> dict[str, Any]:

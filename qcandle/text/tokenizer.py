@@ -15,7 +15,8 @@ from qcandle.files.ollama import with_usual_keys
 from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
 from qcandle.text.character_pairs import CharacterPairs, byte_or_character_pairs
-from qcandle.text.messages import Disguise, Message, plain, with_channels_apart
+from qcandle.text.habits import Habits
+from qcandle.text.messages import Disguise, Message, for_template, plain, with_channels_apart
 from qcandle.text.scheme import Scheme
 from qcandle.text.sentence_piece import SentencePiece
 from qcandle.text.special_tokens import Edges, SpecialTokens
@@ -86,6 +87,10 @@ class Tokenizer:
     def _specials(self) -> SpecialTokens:
         return SpecialTokens(self._vocabulary.added | self._vocabulary.controls, self._edges)
 
+    @built_once
+    def _habits(self) -> Habits:
+        return Habits(lambda messages, variables: self._render_chat(messages, variables, Disguise(self._controls)))
+
     def _encode(
         self, text: str, specials: SpecialTokens, reveal: Callable[[str], str] = str, *, continues: bool = False
     ) -> list[int]:
@@ -136,14 +141,12 @@ class Tokenizer:
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_variables: Any
     ) -> list[int]:
         """Only the template can write control tokens: in messages and variables, their text stays text."""
-        return self._encode_chat(messages, {**template_variables, "add_generation_prompt": add_generation_prompt})
-
-    def _encode_chat(
-        self, messages: Sequence[Message], template_variables: Mapping[str, Any], check: Callable[[str], object] = len
-    ) -> list[int]:
+        turns = self._habits.with_system_in_place(list(map(for_template, plain(messages))))
+        variables = {**template_variables, "add_generation_prompt": add_generation_prompt}
         disguise = Disguise(self._controls)
-        text = self._render_chat(messages, template_variables, disguise)
-        check(disguise.reveal(text))
+        return self._encode_rendered(self._render_chat(turns, variables, disguise), disguise)
+
+    def _encode_rendered(self, text: str, disguise: Disguise) -> list[int]:
         return self._opened(self._encode(text, self._specials, disguise.reveal))
 
     def _render_chat(
@@ -152,8 +155,6 @@ class Tokenizer:
         with no_fork:
             from qcandle.text.template import render
 
-        if not isinstance(template_variables, Mapping):
-            raise InputError("template_variables must be a dictionary")
         source = self._tool_template if template_variables.get("tools") and self._tool_template else self._template
         if not source:
             raise InputError("this model has no chat template, so it takes plain text and not messages")

@@ -82,7 +82,8 @@ class _Template:
 
     def _render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        return self._tokenizer._render_chat(messages, variables, self._disguise)
+        turns = self._tokenizer._habits.with_system_in_place(list(map(dict, messages)))
+        return self._tokenizer._render_chat(turns, variables, self._disguise)
 
     def _encode(self, text: str, *, continues: bool = False) -> list[int]:
         return self._tokenizer._encode(text, self._tokenizer._specials, self._disguise.reveal, continues=continues)

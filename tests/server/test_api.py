@@ -13,9 +13,6 @@ import pytest
 from support import talker
 from support.serving import FOR_EVER, KEY, serving
 
-from qcandle.server import tools
-from qcandle.server.tools import Function
-
 HI = [{"role": "user", "content": "hi"}]
 CITY = {
     "type": "object",
@@ -111,7 +108,7 @@ def test_response_format_and_a_round_of_tool_calling(client):
         ["city"],
     )
     deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(messages=HI, stream=True, **request)]
-    assert [delta.tool_calls[0].function.arguments for delta in deltas if delta.tool_calls] == [call.function.arguments]
+    assert "".join(d.tool_calls[0].function.arguments for d in deltas if d.tool_calls) == call.function.arguments
     history = [*HI, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
     assert (
         client.chat.completions.create(model="m", messages=history, tools=[WEATHER], max_tokens=3)
@@ -119,26 +116,6 @@ def test_response_format_and_a_round_of_tool_calling(client):
         .message.tool_calls
         is None
     )
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        '<tool_call>\n{"name": "weather", "arguments": {"city": "42"}}\n</tool_call>',
-        '<|python_tag|>{"name": "weather", "parameters": {"city": "42"}}',
-        '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "42"}}]',
-        '[TOOL_CALLS]weather[ARGS]{"city": "42"}',
-        "<tool_call>\n<function=weather>\n<parameter=city>\n42\n</parameter>\n</function>\n</tool_call>",
-        '<|tool_call_start|>[weather(city="42")]<|tool_call_end|>',
-    ],
-)
-def test_each_familys_way_of_calling(call):
-    before, calls = tools.parse(f"Let {{me}} see. {call}{call}", {"weather": Function(**WEATHER["function"])})
-    assert (before, [found["function"] for found in calls]) == (
-        "Let {me} see.",
-        [{"name": "weather", "arguments": '{"city": "42"}'}] * 2,
-    )
-    assert tools.parse(call, {"other": Function(name="other")}) == (call, [])
 
 
 def test_tools_keep_their_own_definitions(client):
@@ -160,20 +137,13 @@ def test_tools_keep_their_own_definitions(client):
     assert calls == {("a", '{"city": "a"}'), ("b", '{"city": "b"}')}
 
 
-def test_tagged_arguments_take_their_declared_types():
-    kinds = {"count": {"anyOf": [{"type": "integer"}, {"type": "null"}]}, "zip": {"type": ["string", "null"]}}
-    text = "<function=f><parameter=count>5</parameter><parameter=zip>90210</parameter></function>"
-    (call,) = tools.parse(text, {"f": Function(name="f", parameters={"properties": kinds})})[1]
-    assert json.loads(call["function"]["arguments"]) == {"count": 5, "zip": "90210"}
-
-
-@pytest.mark.parametrize(("letters", "least_pieces"), [(b"ab", 9), (b"a{", 1)])
-def test_a_plain_answer_streams_while_tools_are_on_offer(client, letters, least_pieces):
+@pytest.mark.parametrize("letters", [b"ab", b"a{"])
+def test_a_plain_answer_streams_while_tools_are_on_offer(client, letters):
     request = {"model": "m", "messages": HI, "tools": [WEATHER], "max_tokens": 40, "seed": 0, "temperature": 9}
     request |= {"logit_bias": dict.fromkeys(letters, 100), "extra_body": {"top_k": 2}}
     pieces = [chunk.choices[0].delta.content or "" for chunk in client.chat.completions.create(**request, stream=True)]
     assert "".join(pieces) == client.chat.completions.create(**request).choices[0].message.content
-    assert sum(map(bool, pieces)) >= least_pieces
+    assert sum(map(bool, pieces)) >= 20
 
 
 MALFORMED = [

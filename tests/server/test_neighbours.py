@@ -11,7 +11,6 @@ from support.schemas import chain
 from support.serving import FOR_EVER, serving
 
 from qcandle import QcandleError, Tokenizer
-from qcandle.generation.constraint import SchemaConstraint
 from qcandle.server.engine import Client, Engine, Job
 from qcandle.server.routes.completions import CompletionBody
 
@@ -88,10 +87,14 @@ def test_a_text_far_too_long_is_not_all_tokenized(model, monkeypatch, as_message
 def test_slow_work_delays_only_its_own_client(model, slow):
     released = threading.Event()
 
-    class Stuck(SchemaConstraint):
-        def advance(self, token):
-            super().advance(token)
-            self.prepare = lambda: released.wait(60) and SchemaConstraint.prepare(self)
+    def get_stuck_after_a_token(constraint):
+        advance, prepare = constraint.advance, constraint.prepare
+
+        def advance_and_stick(token):
+            advance(token)
+            constraint.prepare = lambda: released.wait(60) and prepare()
+
+        constraint.advance = advance_and_stick
 
     async def items(job):
         return [item async for item in job]
@@ -99,8 +102,8 @@ def test_slow_work_delays_only_its_own_client(model, slow):
     async def both():
         engine = Engine(model.context, 2)
         if slow == "schema":
-            constraint = Stuck(model.tokenizer, {"const": 1234})
-            stuck = Job(model._request("x", {"json_schema": constraint}), constraint)
+            stuck = Job(model._request("x", {"json_schema": {"const": 1234}}))
+            get_stuck_after_a_token(stuck.constraint)
         else:
             stuck = Job(released.wait(60) for _ in range(2))
         other = Job(model._request("x", {"max_tokens": 9, "logit_bias": {talker.END: -100}}))
@@ -111,4 +114,4 @@ def test_slow_work_delays_only_its_own_client(model, slow):
         return await items(stuck)
 
     found = asyncio.run(both())
-    assert ("".join(piece for piece, _ in found) == "1234") if slow == "schema" else (found == [True, True])
+    assert ("".join(step.text for step in found) == "1234") if slow == "schema" else (found == [True, True])

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Sequence
 
 from fastapi import Response
 
-from qcandle.generation.logprobs import TokenLogprob
 from qcandle.server.engine import Job
 from qcandle.server.errors import Failure
 from qcandle.server.schemas import Choices
@@ -29,14 +28,6 @@ class Choice:
 
     def _text(self, token: int) -> str:
         return self._tokenizer._piece(token, special=True).decode("utf-8", "backslashreplace")
-
-    async def _pieces(self) -> AsyncIterator[tuple[str, list[TokenLogprob]]]:
-        sent = 0
-        async for piece, count in self.job:
-            logprobs = (self.answer.logprobs or [])[sent:count]
-            sent = count
-            if piece or logprobs:
-                yield piece, logprobs
 
     def parts(self) -> AsyncIterator[Json]:
         """The entries of `choices` in a stream."""

@@ -62,8 +62,9 @@ class TextChoice(Choice):
             entries = [first, *[entry async for entry in self.prompt_scores]] if self.prompt_scores else []
             yield self._part(self.echo.text, entries, self.echo.offsets)
         offsets = Offsets(self._tokenizer, len(self.echo.text) if self.echo else 0, self.answer.prompt)
-        async for piece, entries in self._pieces():
-            yield self._part(piece, entries, [offsets.add(entry.token) for entry in entries])
+        async for step in self.job:
+            if step.text or step.logprobs:
+                yield self._part(step.text, step.logprobs, [offsets.add(entry.token) for entry in step.logprobs])
         # Evaluation clients drop the last entry of an echo unseen, so the token that ended the turn must have one.
         ending = [self.answer.ending] if self.answer.ending and self.echo is not None else []
         yield self._part(

@@ -71,12 +71,11 @@ class _Suggestion:
         return piece.index("\n") + 1 if is_late and "\n" in piece else None
 
     async def pieces(self) -> AsyncIterator[Json]:
-        async for piece, count in self._job:
-            cut = self._cut(piece)
-            tokens = self._job.answer.tokens[self._count : count]
-            self._count = count
-            self._text += piece[:cut]
-            yield {"index": 0, "content": piece[:cut], "tokens": tokens, "stop": False}
+        async for step in self._job:
+            cut = self._cut(step.text)
+            self._count += len(step.tokens)
+            self._text += step.text[:cut]
+            yield {"index": 0, "content": step.text[:cut], "tokens": step.tokens, "stop": False}
             if cut is not None:
                 self._is_cut = True
                 return

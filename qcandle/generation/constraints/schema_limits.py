@@ -13,14 +13,14 @@ MAX_PATTERNS = 200
 MAX_PATTERN_CHARACTERS = 20_000
 
 
-def _values(value: Any, scope: int) -> Iterator[tuple[Any, int]]:
+def each_value(value: Any, scope: int = 0) -> Iterator[tuple[Any, int]]:
     """Each with the scope that a reference there is relative to."""
     if isinstance(value, Mapping) and isinstance(value.get("$id", value.get("id")), str):
         scope = id(value)
     yield value, scope
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _values(item, scope)
+            yield from each_value(item, scope)
 
 
 def _check(count: int, limit: int, what: str) -> None:
@@ -32,7 +32,7 @@ def check_schema(schema: Mapping[str, Any]) -> None:
     check_nesting(schema, "the JSON Schema")
     targets = set()
     patterns = set[str]()
-    for count, (part, scope) in enumerate(_values(schema, 0), 1):
+    for count, (part, scope) in enumerate(each_value(schema), 1):
         _check(count, MAX_VALUES, "values")
         if not isinstance(part, Mapping):
             continue

@@ -1,8 +1,7 @@
-"""Keeping an answer within a JSON Schema, through llguidance."""
+"""Following one answer through a grammar, token by token."""
 
-import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import Any
@@ -11,21 +10,20 @@ import numpy as np
 
 from qcandle.errors import InputError
 from qcandle.generation.options import Logits
-from qcandle.generation.schema_limits import check_schema
 from qcandle.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # or a model may pad for ever
 MAX_SECONDS = 20
+_MOST_ITEMS = 2_000_000  # of the parser, for one token: a tenth of a second. GBNF's characters need many
 _STACK_BYTES = 240 << 20  # of addresses, not of memory; Windows allows less than 256 MB
 _STACK_SIZE_LOCK = threading.Lock()
 
 
-def _llguidance() -> Any:
+def _llguidance(subject: str) -> Any:
     try:
         import llguidance
     except ModuleNotFoundError:
-        raise InputError('a JSON Schema needs one more package: pip install "llguidance>=1.9"') from None
+        raise InputError(f'{subject} needs one more package: pip install "llguidance>=1.9"') from None
     return llguidance
 
 
@@ -36,23 +34,33 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = min(tokenizer._vocabulary.turn_ends)
-        pieces = (tokenizer._piece(token, special=False) for token in range(len(tokenizer)))
+        vocabulary = tokenizer._vocabulary
+        self.eos_token_id = min(vocabulary.turn_ends)
+        pieces = (
+            b"" if vocabulary.is_control(t) else tokenizer._piece(t, special=False) for t in range(len(tokenizer))
+        )
         self.tokens = [piece or _SPECIAL + b"<%d>" % token for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if piece[:2] == _SPECIAL + b"<"]
 
     def __call__(self, text: str) -> list[int]:
+        """Text that a grammar leaves no choice about gets these tokens, so `<tool_call>` must be the one it is."""
         if not isinstance(text, str):
             raise TypeError  # which is how llguidance learns that this takes text, not bytes
-        return self._tokenizer._scheme.encode(text, may_add_space=False)
+        tokenizer = self._tokenizer
+        ids = []
+        for index, stretch in enumerate(tokenizer._added.pattern.split(text)):
+            if index % 2:
+                ids.append(tokenizer._vocabulary.added[stretch])
+            elif stretch:
+                ids += tokenizer._scheme.encode(stretch, may_add_space=False)
+        return ids
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _prepared(tokenizer: Tokenizer) -> Any:
-    if not tokenizer._vocabulary.turn_ends:
-        raise InputError("a JSON Schema needs an end-of-text token, and this model names none")
-    wrapper = _llguidance().TokenizerWrapper(_Vocabulary(tokenizer))
-    return _llguidance().LLTokenizer(wrapper, eos_token=sorted(tokenizer._vocabulary.turn_ends))
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer)), eos_token=sorted(tokenizer._vocabulary.turn_ends))
 
 
 def _with_deep_stack(action: Callable[[], Any]) -> Any:
@@ -68,7 +76,7 @@ def _with_deep_stack(action: Callable[[], Any]) -> Any:
     with _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            threading.Thread(target=run, name="qcandle-schema", daemon=True).start()
+            threading.Thread(target=run, name="qcandle-grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
     try:
@@ -77,34 +85,36 @@ def _with_deep_stack(action: Callable[[], Any]) -> Any:
         raise ValueError(f"compiling it took more than {MAX_SECONDS} seconds") from None
 
 
-def _compiled(tokenizer: Tokenizer, schema: Mapping[str, Any]) -> Any:
-    matcher_class = _llguidance().LLMatcher
-    vocabulary = _prepared(tokenizer)
-    check_schema(schema)
+class Constraint:
+    """For several answers to one grammar, `copy.copy` an unused one: they share the compiling."""
 
-    def compile_schema() -> Any:
-        grammar = matcher_class.grammar_from_json_schema(json.dumps(dict(schema)), defaults=_LAYOUT)
-        return matcher_class(vocabulary, grammar, log_level=0)
-
-    try:
-        return _with_deep_stack(compile_schema)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"the JSON Schema cannot be used: {error}") from None
-
-
-class SchemaConstraint:
-    """Follows one answer. For several answers to one schema, `copy.copy` an unused one: they share the compiling."""
-
-    def __init__(self, tokenizer: Tokenizer, schema: Mapping[str, Any]) -> None:
-        self._matcher = _compiled(tokenizer, schema)
+    def __init__(self, tokenizer: Tokenizer, subject: str, write_grammar: Callable[[], str]) -> None:
+        """`subject` is what errors call it."""
+        llguidance = _llguidance(subject)
+        if not tokenizer._vocabulary.turn_ends:
+            raise InputError(f"{subject} needs an end-of-text token, and this model names none")
+        vocabulary = _prepared(tokenizer)
+        settings = {
+            "log_level": 0,
+            "limits": llguidance.LLParserLimits(step_max_items=_MOST_ITEMS, verbose_errors=False),
+        }
+        try:
+            self._matcher = _with_deep_stack(lambda: llguidance.LLMatcher(vocabulary, write_grammar(), **settings))
+        except InputError:
+            raise
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"{subject} cannot be used: {error}") from None
+        self._subject = subject
         self._is_shared = True
         self._allowed: bytes | None = None
         self._check()
-        self.prepare()  # some schemas prove too complex only now
+        self.prepare()  # some grammars prove too complex only now
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InputError(f"the JSON Schema cannot be used: {self._matcher.get_error().splitlines()[0]}")
+            first, *others = self._matcher.get_error().splitlines()
+            causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]  # in a pattern
+            raise InputError(f"{self._subject} cannot be used: {first[:300]}{''.join(causes[:1])}")
 
     def prepare(self) -> bytes:
         """Find which tokens may come next, as bits. It is the slow part, and lets other threads run."""
