@@ -13,7 +13,7 @@ from qcandle.server.door import Door, Handler
 from qcandle.server.log import RequestLog
 from qcandle.server.metrics import Metrics
 from qcandle.server.monitoring import Monitor
-from qcandle.server.routes import chat, completions, infill, retrieval, tokens
+from qcandle.server.routes import chat, completions, infill, messages, responses, retrieval, tokens
 from qcandle.server.schemas import Body
 from qcandle.server.served import Catalog
 from qcandle.server.settings import Settings
@@ -24,6 +24,9 @@ def _posts() -> dict[str, tuple[type[Body], Handler]]:
     return {
         "/v1/chat/completions": (chat.ChatBody, chat.chat),
         "/v1/completions": (completions.CompletionBody, completions.complete),
+        "/v1/responses": (responses.ResponsesBody, responses.Responses().create),
+        "/v1/messages": (messages.MessagesBody, messages.messages),
+        "/v1/messages/count_tokens": (messages.MessagesBody, messages.count_tokens),
         "/v1/embeddings": (retrieval.EmbeddingBody, retrieval.embed),
         "/v1/rerank": rerank,  # Jina's
         "/v2/rerank": rerank,  # Cohere's
