@@ -13,7 +13,7 @@ from qcandle.server.door import Door, Handler
 from qcandle.server.log import RequestLog
 from qcandle.server.metrics import Metrics
 from qcandle.server.monitoring import Monitor
-from qcandle.server.routes import chat, completions, infill, messages, responses, retrieval, tokens
+from qcandle.server.routes import chat, completions, infill, messages, page, responses, retrieval, tokens
 from qcandle.server.schemas import Body
 from qcandle.server.served import Catalog
 from qcandle.server.settings import Settings
@@ -50,6 +50,8 @@ def create_app(models: Mapping[str, Model], settings: Settings) -> FastAPI:
     for path, (kind, handle) in _posts().items():
         app.post(path, dependencies=guarded)(door.to(kind, handle))
     app.get("/metrics", dependencies=guarded)(metrics.report)
+    app.get("/")(page.index)
+    app.get("/page/{name}")(page.file)
 
     @app.get("/v1/models", dependencies=guarded)
     async def all_models() -> Response:
