@@ -15,7 +15,7 @@ from qcandle.backends.interface import Reading
 from qcandle.errors import FormatError, InputError
 from qcandle.runtime import saving
 from qcandle.runtime.damage import check_results
-from qcandle.runtime.drafter import Drafter, Observer
+from qcandle.runtime.drafter import Drafter, Observer, rehearsed_steps
 from qcandle.runtime.runner import Result, Runner
 from qcandle.runtime.sequence import TokenSequence
 from qcandle.text.tokenizer import checked_ids
@@ -168,6 +168,18 @@ class Context:
 
     def _prepare_to_generate(self) -> None:
         self._runner.program.prepare([self._reading([0], 1)], "logits")
+
+    def _rehearse(self) -> None:
+        """Compile the kernels for steps of every size."""
+        runner = self._runner
+        for size, outputs in rehearsed_steps(self._max_length):
+            reading = self._reading([0] * size, outputs)
+            runner.program.prepare([reading], "logits")
+            if runner.has_prediction_layer and outputs:
+                runner.program.prepare([reading._replace(outputs=size)], "embeddings")
+                runner.program.prepare([reading._replace(ids=[0] * outputs)], "logits and embeddings")
+        if self._drafter:
+            self._drafter.rehearse()
 
     def _catch_up(self) -> None:
         """After a rewind or an interrupted step, the cache may be behind the tokens."""

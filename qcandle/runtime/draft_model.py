@@ -64,6 +64,9 @@ class DraftModel:
             return logits[: self._size]
         return np.concatenate([logits, np.full(self._size - self._own_size, -np.inf, np.float32)])
 
+    def rehearse(self) -> None:
+        self._context._rehearse()
+
     def copy(self) -> Self:
         twin = copy(self)
         twin._context = self._context.copy()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from qcandle.backends.interface import Program, Reading
 from qcandle.runtime.context import CHUNK, shared_length
+from qcandle.runtime.drafter import rehearsed_steps
 
 Rows = NDArray[np.float32]
 
@@ -31,6 +32,9 @@ class PredictionLayer:
         """Each of its tokens comes with the state of the one before."""
         given = self._borrowed("token embeddings", reading.ids), states
         return self.program.run([reading._replace(given=given)], "states")[0].astype(np.float32, copy=False)
+
+    def rehearse_head(self) -> None:
+        self._model.prepare([Reading(self._unused_cache, 0, [0], 1, CHUNK)], "logits of states")
 
     def logits(self, state: Rows) -> Rows:
         row: Rows = self._borrowed("logits of states", [0], state)[0]
@@ -91,6 +95,13 @@ class Predictor:
         self._read([guess], self._state, outputs=1)
         self._guessed += 1
         return self._layer.logits(self._state)
+
+    def rehearse(self) -> None:
+        for size, outputs in rehearsed_steps(self._max_length):
+            self._layer.program.prepare(
+                [Reading(self._cache, 0, [0] * size, min(outputs, 1), self._max_length)], "states"
+            )
+        self._layer.rehearse_head()
 
     def copy(self) -> Self:
         twin = copy(self)
