@@ -19,7 +19,7 @@ _SIDE_FILE = re.compile(rf"mmproj|imatrix.gguf|(^|/){_DRAFTER}[^/]*$", re.IGNORE
 _PERHAPS_SIDE_FILE = re.compile(rf"[-._]{_DRAFTER}[^/]*$")  # in capitals, it is a model that holds its own drafter
 
 
-def _models(files: Collection[str]) -> dict[str, list[str]]:
+def gguf_models(files: Collection[str]) -> dict[str, list[str]]:
     """Each GGUF model's first file, with all its files."""
     models = {}
     for file in sorted(files):
@@ -59,7 +59,7 @@ def choose(files: Collection[str], selector: str | None, owner: object, tags: Se
 
     Without a selector, safetensors come first, then the first of `tags` that there is, then the only model.
     """
-    models = _models(files)
+    models = gguf_models(files)
     if selector and selector in files:
         return next((parts for parts in models.values() if selector in parts), [selector])
     certain = [first for first in models if not _PERHAPS_SIDE_FILE.search(first)]

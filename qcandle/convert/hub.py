@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from qcandle.convert import layout
+from qcandle.convert.addresses import as_hub_name
 from qcandle.convert.choosing import Chooser
 from qcandle.convert.settings import Settings
 from qcandle.errors import AccessError, MissingError, QcandleError
@@ -19,7 +20,7 @@ from qcandle.storage import cache_folder, replacing
 
 _NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^:]+))?(:(?P<selector>.+))?", re.ASCII)
 _FILE_ENDINGS = (".gguf", ".ggml", ".bin", ".safetensors")
-_TYPE_TAG = re.compile(r"(UD-)?([IT]?Q\d|B?FP?\d\d|(MX|NV)FP4)\w*", re.IGNORECASE)
+TYPE_TAG = re.compile(r"(UD-)?([IT]?Q\d|B?FP?\d\d|(MX|NV)FP4)\w*", re.IGNORECASE)
 
 
 class HubName(NamedTuple):
@@ -30,14 +31,19 @@ class HubName(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "HubName | None":
         """None for anything that looks like a local path: the mistyped name of a file must not go online."""
-        parts = _NAME.fullmatch(text)
+        from_address = as_hub_name(text)
+        parts = _NAME.fullmatch(from_address or text)
         if (
             not parts
             or (text.lower().endswith(_FILE_ENDINGS) and not parts["selector"])
-            or Path(text.split("/")[0]).is_dir()
+            or (not from_address and Path(text.split("/")[0]).is_dir())
         ):
             return None
         return cls(parts["repository"], parts["revision"] or "main", parts["selector"])
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == "main" else f"@{self.revision}"
+        return self.repository + revision + (f":{self.selector}" if self.selector else "")
 
 
 @contextmanager
@@ -99,12 +105,12 @@ def _snapshot(name: HubName) -> Path | None:
     return None
 
 
-def _kept_listing(snapshot: Path) -> list[str]:
+def kept_listing(snapshot: Path) -> list[str]:
     listing = _read_note(_note_path("listings", str(snapshot)))
     return listing if isinstance(listing, list) else []
 
 
-def _present(snapshot: Path) -> set[str]:
+def present(snapshot: Path) -> set[str]:
     return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
 
 
@@ -125,18 +131,18 @@ def _cached(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """Only the repository's whole listing shows that a tag is ambiguous, or that a file is still to come."""
     if name.selector and (snapshot / name.selector).is_file() and name.selector.lower().endswith(".gguf"):
         return _if_complete(name, snapshot, [name.selector], choose)
-    return _if_complete(name, snapshot, _kept_listing(snapshot), choose)
+    return _if_complete(name, snapshot, kept_listing(snapshot), choose)
 
 
 def _best_at_hand(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """When the hub cannot be asked."""
-    if listing := _kept_listing(snapshot):  # this file nearly always repeats what the tokenizer's others say
+    if listing := kept_listing(snapshot):  # this file nearly always repeats what the tokenizer's others say
         return _if_complete(name, snapshot, set(listing) - {"added_tokens.json"}, choose)
-    if name.selector and not _TYPE_TAG.fullmatch(name.selector):  # it could be the end of another, as in I-Compact
+    if name.selector and not TYPE_TAG.fullmatch(name.selector):  # it could be the end of another, as in I-Compact
         return None
-    present = _present(snapshot)
-    found = _if_complete(name, snapshot, present, choose)
-    if found == snapshot and (layout.CONFIG not in present or present.isdisjoint(layout.TOKENIZERS)):
+    files = present(snapshot)
+    found = _if_complete(name, snapshot, files, choose)
+    if found == snapshot and (layout.CONFIG not in files or files.isdisjoint(layout.TOKENIZERS)):
         return None
     return found
 
@@ -172,9 +178,9 @@ def _listing(name: HubName) -> list[str]:
     return [file.rfilename for file in found.siblings or []]
 
 
-def fetch(name: HubName, progress: Progress, choose: Chooser) -> Path:
-    """A folder of safetensors, or else the first file. If all is known to be in the cache, no request is made."""
-    snapshot = _snapshot(name)
+def fetch(name: HubName, progress: Progress, choose: Chooser, *, refresh: bool = False) -> Path:
+    """A folder of safetensors, or else the first file. If all is known to be here, only `refresh` makes a request."""
+    snapshot = None if refresh else _snapshot(name)
     if snapshot and (cached := _cached(name, snapshot, choose)):
         return cached
     try:

@@ -2,28 +2,36 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from qcandle.convert import hub, layout
+from qcandle.convert.addresses import hint
 from qcandle.convert.choosing import ORIGINAL_TAGS, USUAL_TAGS, adapter_as_model, choose
 from qcandle.convert.recipes import recipe_named, usual_overrides
-from qcandle.errors import access_error
+from qcandle.errors import MissingError, access_error
 from qcandle.files import model_file
 from qcandle.progress import Progress
-from qcandle.storage import cache_folder
+from qcandle.storage import cache_folder, replacing
 
 Source = str | os.PathLike[str]
 _CONVERSION_VERSION = 7  # raise it when the same folder must give another file
-_USUAL = "usual"  # in place of a recipe's name
+_USUAL = "usual"  # this and the next stand in place of a recipe's name
+_ORIGINAL = "original"
 
 
-def _locate(source: Source, progress: Progress, tags: Sequence[str]) -> tuple[Path, str | None]:
+def _locate(
+    source: Source, progress: Progress, tags: Sequence[str], *, refresh: bool = False
+) -> tuple[Path, str | None]:
     """A file or a folder of safetensors, and the tag that came with its name."""
     path = Path(os.path.expanduser(source))
-    if isinstance(source, str) and not os.path.exists(path) and (name := hub.HubName.parse(source)):
-        return hub.fetch(name, progress, partial(choose, tags=tags)), name.selector
+    if isinstance(source, str) and not os.path.exists(path):
+        if name := hub.HubName.parse(source):
+            return hub.fetch(name, progress, partial(choose, tags=tags), refresh=refresh), name.selector
+        if advice := hint(source):
+            raise MissingError(f"cannot open {source}: No such file or directory; {advice}")
     if path.name in layout.ADAPTER_FILES and os.path.exists(path):
         raise adapter_as_model(path)
     if os.path.isdir(path):
@@ -45,13 +53,30 @@ def open_source(source: Source, progress: Progress, *, original: bool = False) -
     return open_folder(path)
 
 
-def resolve(source: Source, progress: Progress, threads: int, *, original: bool = False) -> Path:
+def resolve(source: Source, progress: Progress, threads: int, *, original: bool = False, refresh: bool = False) -> Path:
     """A file to run. Safetensors are converted once: to a tag's recipe, or else to Q8_0 unless `original`."""
-    path, tag = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)
+    path, tag = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS, refresh=refresh)
     if not os.path.isdir(path):
         return path
     untagged = None if original else _USUAL
     return _converted(path.resolve(), recipe_named(tag) if tag else untagged, progress, threads)
+
+
+def conversions_folder() -> Path:
+    return cache_folder() / "converted"
+
+
+def _note_of(key: str) -> Path:
+    """It holds the path of the folder that the files with this key were converted from."""
+    return cache_folder() / "origins" / key
+
+
+def conversions() -> Iterator[tuple[Path, Path | None, str | None]]:
+    """Each file, its folder if that is known, and the tag that asks for it."""
+    for file in sorted(conversions_folder().glob("*-*.gguf")):
+        key, _, recipe = file.stem.partition("-")
+        folder = Path(os.fsdecode(_note_of(key).read_bytes())) if _note_of(key).exists() else None
+        yield file, folder, None if recipe in (_USUAL, _ORIGINAL) else recipe
 
 
 def _converted(folder: Path, recipe: str | None, progress: Progress, threads: int) -> Path:
@@ -63,7 +88,7 @@ def _converted(folder: Path, recipe: str | None, progress: Progress, threads: in
     except OSError as error:
         raise access_error("read", folder, error) from None
     key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps, title)).encode()).hexdigest()[:16]
-    target = cache_folder() / "converted" / f"{key}-{recipe or 'original'}.gguf"
+    target = conversions_folder() / f"{key}-{recipe or _ORIGINAL}.gguf"
     if not os.path.exists(target):
         from qcandle.convert.folder import open_folder
         from qcandle.convert.retype import quantized, retyped
@@ -83,4 +108,9 @@ def _converted(folder: Path, recipe: str | None, progress: Progress, threads: in
         except OSError as error:
             raise access_error("keep the converted model (set QCANDLE_CACHE_DIR) in", target.parent, error) from None
         save(target, tensors, metadata)
+    if not (note := _note_of(key)).exists():
+        with suppress(OSError):
+            note.parent.mkdir(exist_ok=True)
+            with replacing(note, durable=False) as out:
+                out.write(os.fsencode(folder))
     return target
