@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _PER_LINE = (
     *("max_tokens", "stop", "seed", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n"),
-    *("presence_penalty", "frequency_penalty", "json_schema", "template_variables"),
+    *("presence_penalty", "frequency_penalty", "json_schema", "grammar", "regex", "template_variables"),
+    *("reasoning_effort", "max_reasoning_tokens", "tools", "tool_choice", "parallel_tool_calls"),
 )
 
 
@@ -91,10 +92,13 @@ def batch(
     with console.Reporter(quiet=quiet) as progress:
         path = resolve(model, progress, thread_count(loading.threads))
         loaded = loading.load(path, progress, draft)
-        options.as_prompt(loaded, "?", system, raw)  # a bad flag is the run's error, not every line's
-        loaded._request([0], defaults | {"context": loaded.context(max_length=context_length)})
+        # A bad flag is the run's error, not every line's.
+        loaded._prepared(options.as_prompt(loaded, "?", system, raw), defaults)
+        loaded._request(
+            [0], defaults | {"context": loaded.context(max_length=context_length), "reasoning_effort": None}
+        )
         read: dict[str, Any] = {"system": system, "raw": raw or None, "context_length": context_length}
-        read["json_schema"] = defaults["json_schema"]
+        read |= {"json_schema": defaults["json_schema"], "grammar": defaults["grammar"]}
         read["chat_template"] = loading.chat_template and loaded.tokenizer.chat_template
         journal = Journal(out, lines, fingerprint(path, loading, generating, read))
         if journal.unchecked:
@@ -105,6 +109,8 @@ def batch(
             done = request.answer.completion()
             counts = {"prompt_tokens": len(done.prompt_tokens), "generated_tokens": len(done.tokens)}
             fields = {"text": done.text, "finish_reason": done.finish_reason, **counts}
+            if done.content != done.text:
+                fields |= {"content": done.content, "reasoning": done.reasoning, "tool_calls": done.tool_calls}
             record(*origins.pop(request), {"error": str(error)} if error else fields)
         journal.finish()
     if failures or not quiet:

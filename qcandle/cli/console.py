@@ -1,6 +1,7 @@
 """The terminal: results on standard output, all else on standard error, and nobody's text taken as markup."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -31,8 +32,11 @@ def notice(text: str) -> None:
     print(harmless(text, keep=""), file=sys.stderr, flush=True)
 
 
-def write(text: str) -> None:
-    print(harmless(text.replace("\r", "")) if sys.stdout.isatty() else text, end="", flush=True)
+def write(text: str, *, is_dim: bool = False) -> None:
+    if sys.stdout.isatty():
+        text = harmless(text.replace("\r", ""))
+        text = f"\x1b[2m{text}\x1b[22m" if is_dim and not os.environ.get("NO_COLOR") else text
+    print(text, end="", flush=True)
 
 
 def write_json(value: Any) -> None:

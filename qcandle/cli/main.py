@@ -16,6 +16,7 @@ from qcandle.cli import (
     console,
     embed,
     inspect,
+    library,
     options,
     perplexity,
     rewrite,
@@ -36,6 +37,9 @@ app = typer.Typer(
 _USING = (run.run, chat.chat, serve.serve, batch.batch, embed.embed, perplexity.perplexity, bench.bench, train.train)
 for command in (*_USING, inspect.inspect, tokenize.tokenize, rewrite.quantize, rewrite.dequantize, rewrite.edit):
     app.command()(options.flattened(command))
+app.command()(library.pull)
+app.command("list")(library.list_models)
+app.command()(library.rm)
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,9 +16,17 @@ import qcandle
 from qcandle.cli import console, settings
 from qcandle.errors import InputError
 from qcandle.progress import Progress
+from qcandle.replies.events import REASONING_FORMATS
 
 if TYPE_CHECKING:
     from qcandle.generation.options import Options
+
+
+def _reasoning_format(text: str) -> str:
+    if text not in REASONING_FORMATS:
+        raise BadParameter(f"it is one of {', '.join(REASONING_FORMATS)}")
+    return text
+
 
 Model = Annotated[
     str, Argument(help="A GGUF or GGML file, a folder of safetensors, or a hub name such as owner/name:Q4_K_M.")
@@ -38,15 +47,23 @@ Draft = Annotated[
     str | None,
     Option(metavar="MODEL", help="Guess ahead with a smaller model, or with an mtp- file. It changes no token."),
 ]
+ReasoningFormat = Annotated[
+    str | None,
+    Option(
+        metavar="FORMAT",
+        parser=_reasoning_format,
+        help="auto sets thoughts apart, and none leaves them in the content.",
+    ),
+]
 System = Annotated[str | None, Option(help="A system message.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")]
 ContextLength = Annotated[int | None, Option("--context-length", "-c", min=2, help="Default: the model's own.")]
 Parallel = Annotated[int, Option(min=1, max=256, help="Answers that share each step.")]
 
 
-def _sampling(help: str, **limits: Any) -> Any:
+def _sampling(help: str, *flags: str, **limits: Any) -> Any:
     return Option(
-        help=help, rich_help_panel="Sampling (defaults come from the file, or else are llama.cpp's)", **limits
+        *flags, help=help, rich_help_panel="Sampling (defaults come from the file, or else are llama.cpp's)", **limits
     )
 
 
@@ -116,8 +133,22 @@ class Generating:
     json_schema: Annotated[
         str | None, Option(metavar="FILE", help="Keep to this JSON Schema: a file, or the JSON.")
     ] = None
+    grammar: Annotated[
+        str | None,
+        Option("--grammar", "--grammar-file", metavar="FILE", help="Keep to this GBNF or Lark: a file, or the text."),
+    ] = None
+    regex: Annotated[str | None, Option(metavar="PATTERN", help="The whole answer matches this.")] = None
+    reasoning_effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="none turns thinking off; low, medium or high turns it on.")
+    ] = None
+    reasoning_format: ReasoningFormat = None
+    max_reasoning_tokens: Annotated[
+        int | None, Option("--max-reasoning-tokens", "--reasoning-budget", min=-1, help="End a thought after so many.")
+    ] = None
     speculate: Speculate = True
-    temperature: Annotated[float | None, _sampling("0 picks the likeliest token.", min=0)] = None
+    temperature: Annotated[
+        float | None, _sampling("0 picks the likeliest token.", "--temperature", "--temp", min=0)
+    ] = None
     top_k: Annotated[int | None, _sampling("0 for no limit.", min=0)] = None
     top_p: Annotated[float | None, _sampling("1 for no limit.", min=0, max=1)] = None
     min_p: Annotated[float | None, _sampling("0 for no limit.", min=0, max=1)] = None
@@ -136,6 +167,8 @@ class Generating:
                 )
             except (json.JSONDecodeError, RecursionError) as error:
                 raise InputError(f"the JSON Schema is not valid JSON: {error}") from None
+        if self.grammar is not None and not re.search(r"::=|start\s*:", self.grammar):
+            given["grammar"] = console.read_text(self.grammar)
         return given
 
 

@@ -1,21 +1,34 @@
 """`qcandle run`"""
 
+import os
+import stat
 import sys
 import time
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 import qcandle
-from qcandle.cli import console, options
+from qcandle.cli import answers, console, options
+from qcandle.cli.chat import chat
 
 
-def _user_text(prompt: str | None, file: str | None) -> str:
-    if prompt is None and file is None and sys.stdin and sys.stdin.isatty():
-        raise BadParameter("give --prompt, or pipe text to standard input")
+def _is_piped() -> bool:
+    mode = os.fstat(0).st_mode if sys.stdin else 0
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+
+
+def _user_text(words: list[str] | None, prompt: str | None, file: str | None) -> str:
+    """As with Ollama, a question that is given as an argument may be about what is piped in."""
+    if words and prompt is not None:
+        raise BadParameter("give the question once: as an argument, or with --prompt")
+    if words:
+        prompt = " ".join(words)
+        file = "-" if file is None and _is_piped() else file
     if prompt is None:
         return console.read_text(file or "-")
-    return prompt if file is None else f"{console.read_text(file).rstrip(chr(10))}\n\n{prompt}"
+    document = "" if file is None else console.read_text(file)
+    return f"{document.rstrip(chr(10))}\n\n{prompt}" if document else prompt
 
 
 class _Stopwatch:
@@ -54,15 +67,9 @@ def _summary(done: "qcandle.Completion", rates: tuple[float | None, float | None
     )
 
 
-def note_if_cut_short(done: "qcandle.Completion", max_tokens: int | None, context_length: int) -> None:
-    if done.finish_reason == "length":
-        is_full = len(done.tokens) != max_tokens
-        cause = f"the context of {context_length} tokens is full" if is_full else f"-n is {max_tokens}"
-        console.notice(f"the answer was cut short: {cause}")
-
-
 def run(
     model: options.Model,
+    question: Annotated[list[str] | None, Argument(help="The prompt. Without one, a terminal starts a chat.")] = None,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="Default: standard input.")] = None,
     file: Annotated[
         str | None, Option("--file", "-f", help="A document to put before the prompt; - for standard input.")
@@ -80,27 +87,33 @@ def run(
     """Answer a prompt."""
     from qcandle.kernels import compiler
 
-    text = _user_text(prompt, file)
-    given = generating.options()
+    if not question and prompt is None and file is None and sys.stdin and sys.stdin.isatty():
+        if raw or json:
+            raise BadParameter("give a prompt, or pipe text to standard input")
+        chat(model, system, context_length, quiet, draft, generating=generating, loading=loading)
+        return
+    text = _user_text(question, prompt, file)
+    given = generating.options() if json else answers.for_output(generating.options())
     report = console.Reporter(quiet=quiet)
     stopwatch = _Stopwatch(report)
     with report, compiler.observing(stopwatch.compiles.append):
         loaded = loading.load(model, stopwatch, draft)
         given["context"] = context = loaded.context(max_length=context_length)
         stream = loaded.stream(options.as_prompt(loaded, text, system, raw), **given)
-        for piece in stream:
-            report.silence()  # a bar for a kernel that guesses need would overwrite the text
-            if not json:
-                console.write(piece)
+        if json:
+            list(stream)
+        else:
+            answers.write_answer(stream, report)
     done = stream.result
     assert done
     rates = stopwatch.rates(done)
     if json:
         counts = {"prompt_tokens": len(done.prompt_tokens), "generated_tokens": len(done.tokens)}
         speeds = {"prompt_tokens_per_second": rates[0], "generated_tokens_per_second": rates[1]}
-        console.write_json({"text": done.text, "finish_reason": done.finish_reason, **counts, **speeds})
-    elif not done.text.endswith("\n"):
+        texts = {"text": done.text, "content": done.content, "reasoning": done.reasoning}
+        console.write_json({**texts, "finish_reason": done.finish_reason, **counts, **speeds})
+    elif not done.content.endswith("\n"):
         console.write("\n")
     if not quiet:
-        note_if_cut_short(done, generating.max_tokens, context.max_length)
+        answers.note_if_cut_short(done, generating.max_tokens, context.max_length)
         console.notice(_summary(done, rates))

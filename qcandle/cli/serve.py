@@ -70,6 +70,7 @@ def serve(
     quiet: options.Quiet = False,
     draft: options.Draft = None,
     speculate: options.Speculate = True,
+    reasoning_format: options.ReasoningFormat = None,
     *,
     loading: options.Loading,
 ) -> None:
@@ -92,6 +93,7 @@ def serve(
         body_bytes=max_body_bytes,
         truncate=truncate,
         speculate=speculate,
+        reasoning_format=reasoning_format,
         api_key=api_key,
         cors_origins=list(map(_origin, cors_origin or [])),
         logs_requests=not quiet,

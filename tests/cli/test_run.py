@@ -55,6 +55,19 @@ def test_json_quiet_stdin_and_a_document(talker_path, model, tmp_path):
         )
 
 
+def test_a_question_as_arguments_may_be_about_what_is_piped_in(talker_path, model):
+    for piped, text in (("", "why so"), ("a book\n", "a book\n\nwhy so")):
+        done = run("run", talker_path, "why", "so", "--temp", 1.5, *SEEDED, "--json", input=piped)
+        assert json.loads(done.stdout)["text"] == answer(model, text, temperature=1.5).text
+    fails("run", talker_path, "why", "-p", "why", status=2, saying="give the question once")
+
+
+def test_a_grammar_from_a_file_or_in_place(talker_path, tmp_path):
+    (tmp_path / "g.gbnf").write_text('root ::= "yes"')
+    for grammar in (tmp_path / "g.gbnf", 'start: "yes"'):
+        assert run("run", talker_path, "x", "--grammar", grammar).stdout == "yes\n"
+
+
 def test_overrides_and_a_schema(talker_path, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ messages[0].content }}!")
     flags = (

@@ -14,6 +14,7 @@ from support.processes import fails, run, run_python
 
 import qcandle
 from qcandle.convert.choosing import choose
+from qcandle.convert.hub import HubName
 
 COMMIT = "a" * 40
 
@@ -212,3 +213,68 @@ def test_an_adapter_is_fetched_once(hub, talker_path, tmp_path):
     fails("run", "me/lora", "-p", "hi", env=env, saying="give it as --lora")
     fails("run", talker_path, "--lora", "me/published", "-p", "hi", env=env, saying="a whole model")
     assert not any("/resolve/" in request for request in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("hf.co/me/quants", "me/quants"),
+        ("hf.co/me/quants:Q8_0", "me/quants:Q8_0"),
+        ("hf.co/me/quants:latest", "me/quants"),
+        ("https://huggingface.co/me/quants/", "me/quants"),
+        ("https://huggingface.co/me/quants/tree/main", "me/quants"),
+        ("https://huggingface.co/me/quants/tree/v2/Q8_0", "me/quants@v2:Q8_0"),
+        ("https://huggingface.co/me/quants/blob/main/README.md#use", "me/quants"),
+        ("https://huggingface.co/me/quants/blob/refs%2Fpr%2F1/big/a%20b.gguf", "me/quants@refs/pr/1:big/a b.gguf"),
+        ("https://huggingface.co/me/quants/resolve/main/m.gguf?download=true", "me/quants:m.gguf"),
+        ("https://huggingface.co/me/quants?show_file_info=m.gguf", "me/quants:m.gguf"),
+        ("hf://me/quants/m.gguf", "me/quants:m.gguf"),
+        ("https://example.com/me/quants", "None"),
+    ],
+)
+def test_a_pasted_address_is_a_name(address, name):
+    assert str(HubName.parse(address)) == name
+
+
+@pytest.mark.parametrize(
+    ("name", "saying"),
+    [
+        ("gpt2", "try openai-community/gpt2$"),
+        ("qwen3:0.6b", "try Qwen/Qwen3-0.6B-GGUF$"),
+        ("llama3.2:1b", "owner/name.*search=llama3.2\\+1b$"),
+        ("https://example.com/m.gguf", "download the file"),
+        ("model.gguf", "No such file or directory$"),
+    ],
+)
+def test_another_programs_name_gets_a_hint(name, saying):
+    with pytest.raises(FileNotFoundError, match=saying):
+        qcandle.load(name)
+
+
+def test_pull_list_and_rm(hub, tmp_path):
+    def listed():
+        return {entry["name"]: entry["bytes"] for entry in json.loads(command("list", "--json").stdout)["models"]}
+
+    def command(*arguments):
+        done = run(*arguments, env=hub.env)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    assert listed() == {}
+    write_checkpoint(mine := tmp_path / "mine")
+    names = ["me/published", "me/published:F16", "me/quants:a.Q5_0.gguf", "me/quants:Q4_K_M", "me/quants:Q8_0"]
+    command("pull", *(f"hf.co/{name}" for name in names), mine)
+    sizes = listed()
+    assert list(sizes) == [str(mine.resolve()), *names]
+    assert sizes["me/quants:Q8_0"] == sum(path.stat().st_size for path in (hub.root / "me/quants/big").iterdir())
+    assert "me/quants:Q4_K_M" in command("list").stdout
+
+    fails("rm", "me/published", "me/quants", env=hub.env, saying="name one of me/quants:a.Q5_0.gguf, me/quants:Q4_K_M")
+    command("rm", "me/published", "me/quants:m-Q4_K_M.gguf", "me/quants:q8_0", mine)
+    assert (list(listed()), (mine / "model.safetensors").exists()) == (["me/quants:a.Q5_0.gguf"], True)
+    hub.requests.clear()
+    command("inspect", "me/quants:a.Q5_0.gguf")  # which had the same blob as one that went
+    assert hub.requests == []
+    command("rm", "me/quants")
+    assert [*(tmp_path / "home/hub").glob("models--*"), *(tmp_path / "cache/converted").iterdir()] == []
+    command("inspect", "me/quants:Q4_K_M")
