@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qcandle.errors import InputError, QcandleError
 from qcandle.generation.batching import PARALLEL, run_all
-from qcandle.generation.options import Options
+from qcandle.generation.options import FOR_MESSAGES, Options
 from qcandle.model import load
 
 
@@ -41,14 +41,15 @@ class Generate:
         self._chat = chat
         self._parallel = parallel
         self._options = options
-        self._model._request([0], options)  # a bad option is the job's error, not every row's
+        for_any_prompt: Any = {key: value for key, value in options.items() if key not in FOR_MESSAGES}
+        self._model._request([0], for_any_prompt)  # a bad option is the job's error, not every row's
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         if self._column not in batch:
             raise InputError(f"the dataset has no column {self._column!r}; it has {', '.join(batch)}")
         prompts = batch[self._column]
         rows = {}
-        added = {name: np.full(len(prompts), "", object) for name in ("text", "finish_reason", "error")}
+        added = {name: np.full(len(prompts), "", object) for name in ("text", "final_text", "finish_reason", "error")}
 
         def requests() -> Any:
             for row, prompt in enumerate(prompts):
@@ -63,6 +64,7 @@ class Generate:
             row = rows.pop(request)
             done = request.answer.completion()
             added["text"][row] = done.text
+            added["final_text"][row] = done.content
             added["finish_reason"][row] = "" if error else done.finish_reason
             added["error"][row] = str(error or "")
         return {**batch, **added}

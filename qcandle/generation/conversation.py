@@ -3,21 +3,26 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from qcandle.errors import InputError
+from qcandle.generation.history import (
+    one_call_at_a_time,
+    with_arguments,
+    with_broken_calls_quoted,
+    with_content_apart,
+    with_results_from_user,
+)
 from qcandle.generation.tools import Tool
 from qcandle.replies.known import HERMES
 from qcandle.replies.learning import syntax_of
-from qcandle.text.messages import Disguise, Message, for_template, joined, plain
+from qcandle.text.messages import Disguise, Message, for_template, joined, plain, without_system_messages
 from qcandle.text.tokenizer import Tokenizer
 
 _Turn = dict[str, Any]
 _TOOLS = "You can call these functions:\n{}"
 _HOW_TO_CALL = "To call a function, write:\n{}"
 _EXAMPLE = ("function_name", {"argument": "value"})
-_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 def _json(value: Any) -> str:
@@ -31,18 +36,6 @@ def _with_system(turns: list[_Turn], text: str, **fields: str) -> list[_Turn]:
     if turns[0]["role"] != "system":
         turns = [{"role": "system", "content": ""}, *turns]
     return [turns[0] | {"content": joined(turns[0]["content"], text)} | fields, *turns[1:]]
-
-
-def _with_results_from_user(turns: list[_Turn]) -> list[_Turn]:
-    """Results that follow one another, and what the user adds to them, are one turn: roles may have to alternate."""
-    merged = []
-    for _, group in groupby(turns, lambda turn: turn["role"] in ("tool", "user")):
-        run = list(group)
-        if any(turn["role"] == "tool" for turn in run):
-            texts = [_RESULT.format(turn["content"]) if turn["role"] == "tool" else turn["content"] for turn in run]
-            run = [{"role": "user", "content": "\n".join(texts)}]
-        merged += run
-    return merged
 
 
 class Conversation:
@@ -66,11 +59,15 @@ class Conversation:
         return bool(self._own.call_forms) and (self._habits.takes_tools or self._habits.takes_tools_on_system_message)
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
-        turns = [self._with_reasoning_named(for_template(message)) for message in plain(messages)]
+        turns = [
+            self._with_reasoning_named(for_template(with_broken_calls_quoted(message))) for message in plain(messages)
+        ]
         if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             turns = self._with_calls_shown(turns)
         if self._tools:
             turns = self._with_tools_shown(turns)
+        if turns[0]["role"] == "system" and turns[-1]["role"] != "user" and self._habits.needs_a_question_last:
+            turns = without_system_messages(turns)
         turns = self._habits.with_system_in_place(turns)
         variables = {"add_generation_prompt": add_generation_prompt, **self._variables}
         return self._marks.reveal(self._tokenizer._render_chat(turns, variables, self.disguise))
@@ -96,10 +93,13 @@ class Conversation:
         return _with_system(turns, joined(_TOOLS.format("\n".join(map(_json, functions))), how))
 
     def _with_calls_shown(self, turns: list[_Turn]) -> list[_Turn]:
-        if self._own.writes_calls or (self._variables.get("tools") and not self._tools):  # the caller's own doing
-            return turns
+        if self._own.writes_calls:
+            turns = one_call_at_a_time(turns) if self._own.call_forms[0].separator is None else turns
+            return with_content_apart(turns) if self._habits.puts_content_after_results else turns
+        if self._variables.get("tools") and not self._tools:  # the caller deals with the template, which may want text
+            return [with_arguments(turn, _json) for turn in turns]
         turns = list(map(self._with_calls_as_content, turns))
-        return turns if self.knows_tools and not self._habits.loses_tool_results else _with_results_from_user(turns)
+        return turns if self.knows_tools and not self._habits.loses_tool_results else with_results_from_user(turns)
 
     def _with_calls_as_content(self, turn: _Turn) -> _Turn:
         if "tool_calls" not in turn:

@@ -24,6 +24,8 @@ def _word_for(effort: str, template: str) -> str:
     # Tool schemas bring words such as "none" and "max" into a template, so only lines about effort count.
     lines = [line for line in template.splitlines() if "effort" in line]
     mentioned = {word for line in lines for word in re.findall(r"""['"](\w+)['"]""", line)}
+    if effort == "medium" and "medium" not in mentioned and {"low", "high"} <= mentioned:
+        return "high"
     *rare, usual = _WORDS[effort]
     return next((word for word in rare if word in mentioned), usual)
 

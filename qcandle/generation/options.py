@@ -10,7 +10,8 @@ from qcandle.runtime.context import Context
 
 Logits = NDArray[np.float32]
 Stop = str | int | Iterable[str | int] | None
-FOR_MESSAGES = ("tools", "reasoning_effort", "continue_final_message")  # a plain prompt could not honour these
+# A plain prompt could not honour these.
+FOR_MESSAGES = ("tools", "reasoning_effort", "max_reasoning_tokens", "continue_final_message")
 
 
 class Options(TypedDict, total=False):

@@ -44,6 +44,7 @@ class Prepared:
             continues=self.continues,
             verbatim=self.is_verbatim,
             ends_with_a_call=not self.tools.is_parallel,
+            only_own_forms=self.tools.are_enforced,
         )
 
 

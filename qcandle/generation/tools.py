@@ -1,5 +1,6 @@
 """The tools that an answer may call, from the options in OpenAI's form."""
 
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -63,6 +64,10 @@ def checked_tools(tools: Any) -> list[Tool]:
     if not isinstance(tools, Sequence) or isinstance(tools, str):
         raise InputError(f"tools is a list, not a {type(tools).__name__}")
     check_nesting(tools, "tools")
+    try:
+        json.dumps(tools, allow_nan=False, default=dict)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tools must be JSON: {error}") from None
     by_name = {}
     for function in map(_function, tools):
         if function["name"] in by_name:

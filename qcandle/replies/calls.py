@@ -43,7 +43,7 @@ class CallReader:
             if self.has_all:
                 return True
             end = reader.at
-            yield from reader.take(form.separator or "")
+            yield from reader.take(";" if form.separator is None else form.separator)  # as Llama does
         reader.at = end
         if self.made > made:
             yield from reader.take_start_of(form.closing)

@@ -89,7 +89,9 @@ class FieldsReader:
         return None
 
     def _options(self, key: str, key_end: str) -> list[Schema]:
-        options = schemas.options({"anyOf": self._declared.get(key)}, self._schema)
+        options = schemas.options(
+            {"anyOf": self._declared.get(key, [self._schema.get("additionalProperties")])}, self._schema
+        )
         if self._fields.key_end("string") == self._fields.key_end("object"):
             return options
         is_string = key_end == self._fields.key_end("string")
@@ -148,21 +150,29 @@ class FieldsReader:
         """Nothing is escaped between tags. So a closing tag counts only if the rest of a call follows it."""
         reader = self._reader
         start = reader.at
-        if not (yield from reader.take(self._fields.value_end)):
-            return False
+        is_closed = yield from reader.take(self._fields.value_end)
         end = reader.at
-        has_ended = bool((yield from self._next_key())) or (yield from self._call_ends())
+        if is_closed:
+            has_ended = bool((yield from self._next_key())) or (yield from self._call_ends())
+        else:  # a model may forget the tag, and begin a line with its next argument
+            found = (yield from self._next_key()) if reader.text[start - 1] == "\n" else None
+            has_ended = found is not None and found[0] in self._declared
         reader.at = end if has_ended else start
         return has_ended
 
     def _call_ends(self) -> Reading[bool]:
-        """Even a whole tail is part of the value, if a value ends after it and before any other call begins."""
+        """Even a whole tail is part of the value, if the call ends again after it and before any other begins."""
         reader = self._reader
         if not (yield from reader.take_start_of(self._form.tail)):
             return False
-        marks = (self._fields.value_end, HOLE.split(self._form.head)[0])
+        lead = HOLE.split(self._form.head)[0]
+        marks = (self._fields.value_end, lead, lead.strip().rpartition("\n")[2])
         while (yield from reader.until(reader.initials(marks))):
-            if found := (yield from reader.take_any(marks)):
-                return found != self._fields.value_end
-            reader.at += 1
+            found = yield from reader.take_any(marks)
+            if found is None:
+                reader.at += 1
+            elif found != self._fields.value_end:
+                return True
+            elif (yield from self._next_key()) or (yield from reader.take_start_of(self._form.tail)):
+                return False
         return True

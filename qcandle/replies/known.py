@@ -1,5 +1,6 @@
 """What templates do not show: the marks of models whose templates drop thoughts or calls, and models' other habits."""
 
+import re
 from dataclasses import replace
 
 from qcandle.replies.syntax import ID, INDEX, NAME, CallForm, Fields, Syntax
@@ -53,6 +54,20 @@ ALONE = (
 )
 
 HARMONY_THOUGHT = "<|channel|>analysis<|message|>"
+HARMONY_OPENINGS = ("<|channel|>", "to=")
+HARMONY_MESSAGE = "<|message|>"
+
+
+def harmony_form(header: str) -> CallForm:
+    """Of a call with just this header. If that names no function, no call has it."""
+    head, count = re.subn(r"(?<=to=functions\.)[^\s<]+", NAME, header, count=1)
+    return CallForm(head if count else header + NAME + HARMONY_MESSAGE, separator=None)
+
+
+def with_habits(form: CallForm) -> tuple[CallForm, ...]:
+    """Models that write `<tool_call><function=...>` often leave out the first tag."""
+    inner = form.head.removeprefix("<tool_call>").lstrip()
+    return (form, replace(form, head=inner)) if inner != form.head and inner.startswith("<function=") else (form,)
 
 
 def with_harmony(syntax: Syntax) -> Syntax:
@@ -70,7 +85,7 @@ def with_harmony(syntax: Syntax) -> Syntax:
             f"<|channel|>{channel}<|message|>" for channel in ("final", "final <|constrain|>json", "commentary")
         ),
         content_ends=(syntax.thought_end,),
-        shows_marks=True,
+        has_headers=True,
         call_forms=tuple(
             CallForm(f"{header}{kind}<|message|>", separator=None) for header in headers for kind in kinds
         ),

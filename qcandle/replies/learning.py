@@ -49,7 +49,7 @@ def _learned(tokenizer: Tokenizer) -> Syntax:
     syntax = replace(syntax, content_ends=tuple(dict.fromkeys(ends)))
 
     if form := call_form(probe, syntax, header):
-        syntax = replace(syntax, call_forms=(form,), writes_calls=True)
+        syntax = replace(syntax, call_forms=known.with_habits(form), writes_calls=True)
     elif form := call_form(probe, syntax, header, as_text=True) or _known_form(tokenizer, probe):
         syntax = replace(syntax, call_forms=(form,))
     return known.with_harmony(syntax) if syntax.thought_start == known.HARMONY_THOUGHT else syntax

@@ -67,7 +67,8 @@ def _with_fields(form: CallForm, probe: Probe, before_text: str, after_text: str
     """The head so far ends with the start of a key, and the tail begins with the end of a value."""
     quote = before_text.removeprefix(before_number)
     if quote and quote != before_text and after_text.startswith(quote):
-        fields = Fields("", {"object": before_number}, separator=after_text.removeprefix(quote), quote=quote)
+        is_sorted = bool(_AS_FIELDS.search(probe.calls(1, None, order=-1)))
+        fields = Fields("", {"object": before_number}, "", after_text.removeprefix(quote), quote, is_sorted)
         return replace(form, fields=fields)
     value_end = probe.shared_start(after_text, form.tail)
     key_start = after_text.removeprefix(value_end)

@@ -44,6 +44,7 @@ class Literals:
         """Between two of `raw_quote`, a backslash is only a backslash."""
         self._reader = reader
         self._raw_quote = "" if raw_quote in _QUOTES else "".join(reader.atoms_of(raw_quote))
+        self._bare_key = re.compile(r"[^:{}\[\],\n]*") if self._raw_quote else _WORD  # Gemma quotes no key
 
     def value(self, emit: Emit, depth: int = 1) -> Reading[None]:
         reader = self._reader
@@ -65,7 +66,8 @@ class Literals:
         """With its colon."""
         pieces: list[str] = []
         is_quoted = yield from self._string(pieces.append)
-        key: str = json.loads("".join(pieces)) if is_quoted else (yield from self._reader.run(_WORD))
+        key: str = json.loads("".join(pieces)) if is_quoted else (yield from self._reader.run(self._bare_key))
+        key = key if is_quoted else self._reader.spelled(key).rstrip()
         if not (is_quoted or key):
             raise Mismatch
         yield from self._reader.expect(":")

@@ -8,6 +8,8 @@ from qcandle.replies.events import Content, Event, Reasoning
 from qcandle.replies.reader import Reader, Reading, without_controls
 from qcandle.replies.syntax import CallForm, Stage, Syntax
 
+_LONGEST_HEADER = 200
+
 
 class _Prose:
     """Passes text on, but for white space at its end, which may turn out to belong to a mark."""
@@ -28,6 +30,9 @@ class _Prose:
             self.has_begun = True
         self._space += text[len(certain) :]
 
+    def begin_paragraph(self) -> None:
+        self._space = "\n\n" if self.has_begun else ""
+
     def flush(self) -> None:
         if self._space:
             self._events.append(self._kind(self._space))
@@ -46,10 +51,12 @@ class Parser:
         continues: bool = False,
         verbatim: bool = False,
         ends_with_a_call: bool = False,
+        only_own_forms: bool = False,
     ) -> None:
         """A reply that `continues` one of the caller's keeps its first white space.
 
         If it is `verbatim`, thoughts and their marks stay in the content, and only calls are taken out.
+        Where a grammar guards the model's own forms of call, `only_own_forms` leaves no way around it.
         """
         self.events: list[Event] = []
         self.is_thinking = stage == "thought"
@@ -57,7 +64,8 @@ class Parser:
         self._verbatim = verbatim
         self._reader = Reader(syntax.controls)
         self._calls = CallReader(self._reader, tools or {}, self.events, is_single=ends_with_a_call)
-        self._forms = (*syntax.call_forms, *known.ANYWHERE) if tools else ()
+        self._forms = (*syntax.call_forms, *(() if only_own_forms else known.ANYWHERE)) if tools else ()
+        self._forms_alone = known.ALONE if tools and not only_own_forms else ()
         self._content = _Prose(Content, self.events, holds_space=bool(tools))
         self._thought = self._content if verbatim else _Prose(Reasoning, self.events, holds_space=True)
         self._reading = self._reply(stage, continues)
@@ -92,10 +100,39 @@ class Parser:
             if (yield from self._take_mark([syntax.thought_start])):
                 yield from self._read_thought()
             elif not (yield from self._take_mark([syntax.thought_end])):  # alone, it says that there is no thought
-                yield from self._take_mark(syntax.content_starts, skips_padding=False)
-                yield from self._read_content()
+                yield from self._read_message()
         if not self._calls.made:
             self._content.flush()
+
+    def _read_message(self) -> Reading[None]:
+        has_mark = yield from self._take_mark(self._syntax.content_starts, skips_padding=False)
+        header = None if has_mark or not self._syntax.has_headers else (yield from self._unusual_header())
+        if header:
+            forms = [known.harmony_form(header)] if self._forms_alone else []
+            if (yield from self._read_calls(forms)):
+                return
+            yield from self._take_mark([header], skips_padding=False)
+        if header and "analysis" in header:
+            self.is_thinking = True
+            yield from self._read_thought()
+            return
+        if (has_mark or header) and not self._verbatim:
+            self._content.begin_paragraph()
+        yield from self._read_content()
+
+    def _unusual_header(self) -> Reading[str | None]:
+        """It is left unread."""
+        reader = self._reader
+        start = reader.at
+        header = None
+        if (yield from reader.take_any(known.HARMONY_OPENINGS)):
+            while header is None and reader.at < start + _LONGEST_HEADER:
+                if (yield from reader.take(known.HARMONY_MESSAGE)):
+                    header = reader.spelled(reader.text[start : reader.at])
+                elif not (yield from reader.character()):
+                    break
+        reader.at = start
+        return header
 
     def _skip_padding(self) -> Reading[None]:
         """The indentation of the first line that has text is not padding."""
@@ -113,7 +150,7 @@ class Parser:
         self.is_thinking = mark == syntax.thought_start
         if self._verbatim:
             text = reader.text[start : reader.at]
-            is_shown = syntax.shows_marks or mark in (syntax.thought_start, syntax.thought_end)
+            is_shown = syntax.has_headers or mark in (syntax.thought_start, syntax.thought_end)
             self._content.write(reader.spelled(text) if is_shown else text)
         if skips_padding or mark[-1].isspace():
             yield from self._skip_padding()
@@ -133,9 +170,14 @@ class Parser:
         reader = self._reader
         ends = self._syntax.content_ends
         forms = [form for form in self._forms if form.is_marked]
-        initials = reader.initials([*ends, *(form.lead for form in forms)])
+        start = self._syntax.thought_start
+        thoughts = [start] if self._syntax.controls.fullmatch(start) else []  # unlike a tag, it cannot be a quotation
+        initials = reader.initials([*ends, *thoughts, *(form.lead for form in forms)])
         while (yield from reader.until(initials, self._content.write)):
             if (yield from self._read_calls(forms)) or (yield from self._take_mark(ends)):
+                return
+            if (yield from self._take_mark(thoughts)):
+                yield from self._read_thought()
                 return
             self._content.write((yield from reader.character()))
 
@@ -148,7 +190,7 @@ class Parser:
         return False
 
     def _read_calls_alone(self) -> Reading[bool]:
-        for form in known.ALONE if self._forms else ():
+        for form in self._forms_alone:
             if (yield from self._calls.read_alone(form)):
                 return True
         return False

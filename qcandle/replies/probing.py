@@ -67,9 +67,11 @@ class Probe:
         message = _answer(CONTENT, reasoning_key)
         return self._rendered([message] if is_last else [message, _ASKING])
 
-    def calls(self, count: int, reasoning_key: str | None, *, last: Any = NUMBER, as_text: bool = False) -> str:
+    def calls(
+        self, count: int, reasoning_key: str | None, *, last: Any = NUMBER, order: int = 1, as_text: bool = False
+    ) -> str:
         """Each has two arguments, a string and `last`. Older templates want them `as_text`."""
-        arguments = dict(zip(KEYS, (TEXT, last), strict=True))
+        arguments = dict([(KEYS[0], TEXT), (KEYS[1], last)][::order])
         function = {"arguments": json.dumps(arguments) if as_text else arguments}
         calls = [
             {"id": call_id, "type": "function", "function": {"name": name} | function}

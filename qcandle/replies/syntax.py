@@ -51,6 +51,7 @@ class Fields:
     value_end: str = ""
     separator: str = ""
     quote: str = ""
+    is_sorted: bool = False  # whether keys come in the order of the alphabet, and not in that of the schema
     has_cdata: bool = False  # whether a string may stand in XML's CDATA section
 
     def key_end(self, kind: str) -> str:
@@ -123,7 +124,7 @@ class Syntax:
     reasoning_key: str | None = None  # the field of a message that the template writes as its thought
     content_starts: tuple[str, ...] = ()
     content_ends: tuple[str, ...] = ()
-    shows_marks: bool = False  # whether those of content are text, where thoughts are left in it
+    has_headers: bool = False  # gpt-oss's: they vary, and they are text where thoughts are left in the content
     call_forms: tuple[CallForm, ...] = ()  # the template's own first
     writes_calls: bool = False  # whether the template writes a message's `tool_calls`
 

@@ -13,6 +13,7 @@ _QUESTION = {"role": "user", "content": "Why?"}
 _ANSWER = {"role": "assistant", "content": "Because."}
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _MARKED = {"content": MARK}
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any."}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": f"f{MARK}", "description": "Does it.", "parameters": _PARAMETERS}}]
 
@@ -41,6 +42,19 @@ class Habits:
     def _loses_later_system_messages(self) -> bool:
         later = _SYSTEM | _MARKED
         return self._loses(_SYSTEM, later, _QUESTION) or self._loses(_QUESTION, _ANSWER, later, _QUESTION)
+
+    @built_once
+    def needs_a_question_last(self) -> bool:
+        """Mistral Nemo's puts the system message into the last message, and only if that is the user's."""
+        return self._loses(_SYSTEM | _MARKED, _QUESTION, _ANSWER)
+
+    @built_once
+    def puts_content_after_results(self) -> bool:
+        """As Gemma 4's does with that of a message with calls, and it then ends the turn."""
+        result = {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": "Done"}
+        return (
+            MARK in self._rendered(_QUESTION, _ANSWER | _MARKED | {"tool_calls": [_CALL]}, result).partition("Done")[2]
+        )
 
     @built_once
     def loses_tool_results(self) -> bool:

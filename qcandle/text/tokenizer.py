@@ -16,7 +16,7 @@ from qcandle.files.values import setting
 from qcandle.once import built_once, no_fork
 from qcandle.text.character_pairs import CharacterPairs, byte_or_character_pairs
 from qcandle.text.habits import Habits
-from qcandle.text.messages import Disguise, Message, for_template, plain, with_channels_apart
+from qcandle.text.messages import Disguise, Message, plain, with_channels_apart
 from qcandle.text.scheme import Scheme
 from qcandle.text.sentence_piece import SentencePiece
 from qcandle.text.special_tokens import Edges, SpecialTokens
@@ -141,7 +141,7 @@ class Tokenizer:
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_variables: Any
     ) -> list[int]:
         """Only the template can write control tokens: in messages and variables, their text stays text."""
-        turns = self._habits.with_system_in_place(list(map(for_template, plain(messages))))
+        turns = self._habits.with_system_in_place(plain(messages))
         variables = {**template_variables, "add_generation_prompt": add_generation_prompt}
         disguise = Disguise(self._controls)
         return self._encode_rendered(self._render_chat(turns, variables, disguise), disguise)

@@ -298,3 +298,52 @@ def test_what_cannot_be_honoured_is_refused(speaking, options, saying_):
         speaking("objects").stream(HI, **options)
     with pytest.raises(QcandleError, match="tools needs messages"):
         speaking("objects").stream("text", tools=[WEATHER])
+
+
+def test_no_other_form_leads_around_the_grammar(speaking):
+    options = {"tools": [strict(tool("weather", ["city"], city={"enum": ["Bergen"]}))], "reasoning_effort": "none"}
+    model = speaking("tags")
+    assert calls_of(saying(model, own_call(model).removeprefix("<tool_call>\n"), **options))[0][1] == {"city": "Bergen"}
+    echo = '{"name": "weather", "parameters": {"type": "object"}}'
+    assert saying(speaking("no tools"), echo, tools=[WEATHER]).content == echo
+
+
+def test_a_pattern_that_no_grammar_can_follow_is_left_to_the_tool(speaking):
+    model = speaking("objects")
+    offered = tool("weather", ["city"], city={"type": "string", "pattern": r"^(?!\.)\w+$"})
+    assert calls_of(saying(model, own_call(model), tools=[offered], tool_choice="weather")) == OSLO
+
+
+def round_of_calls(*arguments):
+    calls = [{"id": f"abcdefgh{n}", "function": {"name": "weather", "arguments": a}} for n, a in enumerate(arguments)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": f"result {n}"} for n, call in enumerate(calls)]
+    return [*HI, {"role": "assistant", "content": "Wait.", "tool_calls": calls}, *results]
+
+
+def test_a_call_that_broke_off_can_be_sent_back(speaking):
+    assert '{"invalid_json": "{\\"city"}' in prompt_of(speaking("objects"), round_of_calls('{"city'), tools=[WEATHER])
+
+
+@templates.needed
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "google-gemma-4-31B-it",
+        "meta-llama-Llama-3.1-8B-Instruct",
+        "openai-gpt-oss-120b",
+    ],
+)
+def test_a_real_template_shows_all_of_a_round_of_calls(speaking, name):
+    messages = [{"role": "system", "content": "Be brief."}, *round_of_calls({"city": "Oslo"}, {"city": "Rome"})]
+    prompt = prompt_of(speaking(name), messages, tools=[WEATHER])
+    assert [text for text in ("Be brief.", "Oslo", "Rome", "result 0", "result 1") if text not in prompt] == []
+    assert "Wait." not in prompt.partition("result 1")[2]
+
+
+@templates.needed
+def test_gemma_may_keep_to_its_own_order_and_quotes(speaking):
+    offered = tool("f", title={"type": "string"}, body={"type": "array", "items": {"type": "string"}})
+    text = '<|tool_call>call:f{body:[<|"|>a<|"|>,<|"|>b<|"|>],title:<|"|>c<|"|>}<tool_call|>'
+    done = saying(speaking("google-gemma-4-31B-it"), text, tools=[offered], tool_choice="f")
+    assert calls_of(done) == [("f", {"body": ["a", "b"], "title": "c"})]

@@ -263,3 +263,38 @@ def test_events_come_in_order():
     kinds = [type(event) for event in parser.events if not isinstance(event, CallArguments)]
     assert kinds == [Reasoning, Content, CallStart, CallEnd, CallStart, CallEnd]
     assert len({event.id for event in parser.events if isinstance(event, CallStart)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (tagged("weather", city="Oslo").replace("</tool_call>", tagged("weather", city="Oslo")[12:]), "", OSLO * 2),
+        (tagged("weather", city="Oslo") + " I wrote </parameter> there.", "I wrote </parameter> there.", OSLO),
+        (
+            tagged("weather", city="Oslo", days=2).replace("</parameter>\n", "", 1),
+            "",
+            [("weather", {"city": "Oslo", "days": 2})],
+        ),
+    ],
+)
+def test_tags_that_a_model_leaves_out_or_mentions(text, content, calls):
+    assert parsed(tokenizer("tags"), text, [WEATHER]) == ("", content, calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "parts"),
+    [
+        ("channels", "<|channel|>final <|constrain|>JSON<|message|>{}", ("", "{}", [])),
+        ("channels", "<|channel|>analysis to=python code<|message|>print(1)", ("print(1)", "", [])),
+        ("channels", ' to=functions.weather<|channel|>analysis json<|message|>{"city": "Oslo"}', ("", "", OSLO)),
+        (
+            "channels",
+            "<|channel|>commentary<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b",
+            ("", "a\n\nb", []),
+        ),
+        ("controls", "Well. [THINK]5?[/THINK]4", ("5?", "Well. 4", [])),
+        ("bare", "; ".join(['{"name": "weather", "parameters": {"city": "Oslo"}}'] * 2), ("", "", OSLO * 2)),
+    ],
+)
+def test_what_models_write_and_their_templates_do_not(name, text, parts):
+    assert parsed(tokenizer(name), text, [WEATHER]) == parts

@@ -1,11 +1,14 @@
 """What a real template writes for a message, the parser reads back as that message."""
 
+import os
 from itertools import takewhile
+from pathlib import Path
 
 import pytest
 from support import formats, templates
 from support.replies import WEATHER, parsed, tool
 
+import qcandle
 from qcandle import QcandleError, Tokenizer
 from qcandle.replies.learning import syntax_of
 from qcandle.replies.syntax import atoms
@@ -18,9 +21,21 @@ KINDS = {"on": {"type": "boolean"}, "ratio": {"type": "number"}, "version": {"ty
 TOOLS = [WEATHER, tool("set_all", **KINDS, rules={"type": "array", "items": {"type": "object"}})]
 CALLS = [
     ("weather", {"city": "São Paulo, <b>BR</b>", "days": 3}),
-    ("set_all", {"on": False, "ratio": -0.5, "version": "3.10", "rules": [{"deep": [True, 2], "text": "a b"}]}),
+    ("set_all", {"on": False, "ratio": -0.5, "version": "3.10", "rules": [{"deep": [True, 2], "a/b c": "a b"}]}),
 ]
 
+WRITING_NO_CALLS = {  # or failing on them
+    *(
+        "HuggingFaceTB-SmolLM3-3B",
+        "Kimi-K2-Instruct",
+        "Kimi-K2-Thinking",
+        "LFM2-8B-A1B",
+        "LFM2.5-Instruct",
+        "Qwen3-ASR",
+    ),
+    *("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "google-gemma-2-2b-it", "ibm-granite-granite-3.3-2B-Instruct"),
+    *("llama-cpp-rwkv-world", "meetkai-functionary-medium-v3.2", "microsoft-Phi-3.5-mini-instruct"),
+}
 FAILING = {
     "CohereForAI-c4ai-command-r-plus-tool_use": "instructions follow each turn, which has no end",
     "muse-spark": "content beside a call has a channel of its own",
@@ -102,4 +117,12 @@ def test_each_kind_of_syntax(name):
 )
 def test_a_real_template(name):
     tokenizer = templates.tokenizer(name)
-    assert bool(check_round_trips(tokenizer)) >= syntax_of(tokenizer).writes_calls
+    assert bool(check_round_trips(tokenizer)) == (name not in WRITING_NO_CALLS)
+
+
+@pytest.mark.slow
+@templates.needed
+def test_gemma_4_with_its_real_vocabulary():
+    keys = qcandle.open(Path(os.environ["LLAMA_CPP_SOURCE"], "models/ggml-vocab-gemma-4.gguf")).metadata
+    template = {"tokenizer.chat_template": templates.source("google-gemma-4-31B-it")}
+    assert check_round_trips(Tokenizer({**keys, **template})) == 4

@@ -13,6 +13,7 @@ from qcandle.replies.schemas import Schema
 from qcandle.replies.syntax import CallForm, Fields, leading_space
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_DEEPEST = 3
 _IN_PYTHON = {"null": ["None"], "boolean": ["True", "False"]}
 
 
@@ -56,10 +57,11 @@ class CallGrammar:
 class _FieldGrammar:
     """Arguments come in the order of their schema, as they do in JSON."""
 
-    def __init__(self, lark: Lark, fields: Fields, root: Schema) -> None:
+    def __init__(self, lark: Lark, fields: Fields, root: Schema, depth: int = 0) -> None:
         self._lark = lark
         self._fields = fields
         self._root = root
+        self._depth = depth
 
     def arguments(self) -> str:
         objects = [option for option in schemas.options(self._root, self._root) if option["type"] == "object"]
@@ -73,6 +75,7 @@ class _FieldGrammar:
         required = option.get("required") or ()
         named = dict.fromkeys(required, True) | dict(schemas.properties(option))
         ordered = [*schemas.properties(option), *(key for key in required if key not in schemas.properties(option))]
+        ordered = sorted(ordered, key=str.lower) if self._fields.is_sorted else ordered
         separator = self._lark.mark(self._fields.separator)
         if not ordered:
             values = option.get("additionalProperties", False)
@@ -119,6 +122,8 @@ class _FieldGrammar:
                 choices.append(f"{opening} {quoted(option['const']) if option['const'] else ''} {opening} {end}")
             elif kind == "string" and is_raw and not schemas.is_patterned(option):
                 choices.append(f"{opening} {self._raw_string(option, quote or self._fields.value_end)}")
+            elif quote and is_raw and (nested := self._nested(option)):
+                choices.append(nested)
             elif "const" in option:
                 choices.append(f"{quoted(as_json(option['const']))} {end}")
             else:
@@ -127,6 +132,21 @@ class _FieldGrammar:
         if as_json_schema:
             choices.append(f"{lark.json(referring_to(self._root, {'anyOf': as_json_schema}))} {end}")
         return one_of(choices)
+
+    def _nested(self, option: Schema) -> str:
+        """Gemma writes lists and objects as it writes arguments. Those that are unusual or deep are left to JSON."""
+        if self._depth == _DEEPEST or not option.keys().isdisjoint(("const", "prefixItems", "patternProperties")):
+            return ""
+        inner = _FieldGrammar(self._lark, self._fields, self._root, self._depth + 1)
+        if option["type"] == "object" and schemas.properties(option):
+            return f'"{{" {inner._members(option)} "}}"'
+        least, most = int(option.get("minItems", 0)), option.get("maxItems")
+        if option["type"] != "array" or not isinstance(option.get("items"), Mapping) or most in (0, 1):
+            return ""
+        item = self._lark.rule(inner._value(schemas.options(option["items"], self._root)))
+        counts = f"{max(0, least - 1)},{'' if most is None else int(most) - 1}"
+        items = f"{item} ({self._lark.mark(self._fields.separator)} {item}){{{counts}}}"
+        return f'"[" {items if least else optional(items)} "]"'
 
     def _raw_string(self, option: Mapping[str, Any], end: str) -> str:
         if option.keys().isdisjoint(("minLength", "maxLength")):

@@ -42,7 +42,12 @@ class _Translation:
     def __init__(self, source: str, token_ids: Mapping[str, int]) -> None:
         self._source = source
         self._token_ids = token_ids
-        self._lexemes = [found for found in _LEXEME.finditer(source) if found.lastgroup][::-1]
+        self._lexemes: list[re.Match[str]] = []  # the next is the last
+        for found in _LEXEME.finditer(source):
+            if found.lastgroup == "other":  # at once, since each open bracket is searched to the end
+                raise self._unexpected(found, "a name, a string, a set or a group")
+            self._lexemes += [found] if found.lastgroup else []
+        self._lexemes.reverse()
         self._numbers = {"root": 0}
         self._uses: dict[str, set[str]] = {}
         self._has_tokens = False
@@ -89,7 +94,8 @@ class _Translation:
         while self._lexemes and self._lexemes[-1].lastgroup != "head" and not self._next_is("|", ")"):
             found = self._lexemes.pop()
             if found.lastgroup == "count" and items:
-                items[-1] = f"({items[-1]}){''.join(found[0].split())}"
+                count = "".join(found[0].split())
+                items[-1] = '""' if count in ("{0}", "{0,0}") else f"({items[-1]}){count}"
             else:
                 items.append(self._item(found, used))
         return " ".join(items) or '""'

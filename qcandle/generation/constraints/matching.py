@@ -1,5 +1,6 @@
 """Following one answer through a grammar, token by token."""
 
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,6 +28,11 @@ def _llguidance(subject: str) -> Any:
     return llguidance
 
 
+def _name(text: str, token: int) -> bytes:
+    """By which Lark can ask for a control token."""
+    return (text if re.fullmatch(r"<[^<>\s]+>", text) and text.isprintable() else f"<{token}>").encode()
+
+
 class _Vocabulary:
     """What llguidance needs of a tokenizer. Its encoder must add neither BOS nor a space."""
 
@@ -39,7 +45,7 @@ class _Vocabulary:
         pieces = (
             b"" if vocabulary.is_control(t) else tokenizer._piece(t, special=False) for t in range(len(tokenizer))
         )
-        self.tokens = [piece or _SPECIAL + b"<%d>" % token for token, piece in enumerate(pieces)]
+        self.tokens = [piece or _SPECIAL + _name(vocabulary.tokens[token], token) for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(self.tokens) if piece[:2] == _SPECIAL + b"<"]
 
     def __call__(self, text: str) -> list[int]:
@@ -102,7 +108,7 @@ class Constraint:
             self._matcher = _with_deep_stack(lambda: llguidance.LLMatcher(vocabulary, write_grammar(), **settings))
         except InputError:
             raise
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
             raise InputError(f"{subject} cannot be used: {error}") from None
         self._subject = subject
         self._is_shared = True

@@ -1,5 +1,6 @@
 """JSON Schemas as programs write them, put so that llguidance can enforce them."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from qcandle.replies.schemas import Schema, options, properties
 
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # or a model may pad for ever
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _IN_PLACE = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf")
 _OPENING = ("additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties")
@@ -74,12 +76,21 @@ def _closed(part: Schema) -> Schema:
     return part
 
 
+def _enforceable(part: Schema) -> Schema:
+    """Without a pattern that looks around or back, as zod's for an address does, or an old draft's `required: true`."""
+    dropped = {
+        "pattern": bool(_IRREGULAR.search(str(part.get("pattern")))),
+        "required": isinstance(part.get("required"), bool),
+    }
+    return {key: value for key, value in part.items() if not dropped.get(key)}
+
+
 def arguments_schema(parameters: Mapping[str, Any]) -> Schema:
     """A tool gets only the arguments that it names, unless it asks for more.
 
     What no grammar can say, such as that a set's items differ, is left to the tool: its client cannot change it.
     """
-    schema = {"type": "object"} | _prepared(parameters, _LAYOUT | {"lenient": True})
+    schema = {"type": "object"} | _each_part(_prepared(parameters, _LAYOUT | {"lenient": True}), _enforceable)
     if not (properties(schema) or schema.get("required")) and schema.keys().isdisjoint((*_OPENING, *_COMPOSING)):
         return schema | {"additionalProperties": False}
     if _has_intersection(schema):  # each side would forbid the other's properties
