@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from qcandle.generation.effort import SWITCHES
 from qcandle.replies.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning
 from qcandle.server.engine import Job
 from qcandle.server.schemas import Generation, TokenLimit
@@ -21,6 +22,7 @@ class ReasoningSettings(BaseModel):
     effort: str | None = None
     enabled: bool | None = None
     max_tokens: TokenLimit | None = None
+    exclude: Literal[False] | None = None
 
 
 class Conversing(Generation):
@@ -39,6 +41,8 @@ class Conversing(Generation):
         reasoning = self.reasoning or ReasoningSettings()
         effort = self.reasoning_effort or reasoning.effort or ("none" if reasoning.enabled is False else None)
         variables = dict(self.chat_template_kwargs or {})
+        if reasoning.enabled and effort is None:
+            variables = dict.fromkeys(SWITCHES, True) | variables
         if self.add_generation_prompt is False and not self.continue_final_message:
             variables["add_generation_prompt"] = False
         budget = reasoning.max_tokens if self.max_reasoning_tokens is None else self.max_reasoning_tokens

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from starlette.exceptions import HTTPException
@@ -11,15 +12,20 @@ from qcandle.errors import InputError
 from qcandle.model import Model
 from qcandle.runtime.context import Context
 from qcandle.server.engine import Engine, Job
+from qcandle.server.filling import Filling
 from qcandle.server.settings import Settings
 
-Capability = Literal["chat", "completion", "embedding", "rerank"]
+Capability = Literal["chat", "completion", "infill", "embedding", "rerank"]
 
 
 def _capabilities(model: Model) -> list[Capability]:
     """What it is made for. A model that generates also gives embeddings, but poor ones."""
     if model._generates:
-        return ["chat", "completion"] if model.tokenizer.chat_template else ["completion"]
+        found: list[Capability] = ["chat", "completion"] if model.tokenizer.chat_template else ["completion"]
+        with suppress(InputError):
+            Filling(model)
+            found.append("infill")
+        return found
     return ["rerank"] if "scores" in model._open_runner().network.results else ["embedding"]
 
 

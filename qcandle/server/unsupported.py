@@ -75,7 +75,18 @@ _OF_OTHERS: Neutral = {
     "top_a": (0,),
 }
 # Only some routes have these.
-_OF_OTHER_ROUTES: Neutral = {"n": (1,), "n_cmpl": (1,), "logprobs": (False,), "top_logprobs": (0,), "tools": ([],)}
+_OF_OTHER_ROUTES: Neutral = {
+    "instructions": ("",),
+    "logprobs": (False,),
+    "max_output_tokens": (),
+    "n": (1,),
+    "n_cmpl": (1,),
+    "previous_response_id": (),
+    "stop_sequences": ([],),
+    "system": ("",),
+    "tools": ([],),
+    "top_logprobs": (0,),
+}
 
 IN_GENERATION = _OF_OPENAI | _OF_LLAMA_CPP | _OF_VLLM | _OF_OTHERS | _OF_OTHER_ROUTES
 IN_RETRIEVAL: Neutral = {

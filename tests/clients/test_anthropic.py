@@ -39,6 +39,7 @@ def test_thinking_and_text(server, client, ask):
         {"type": "text", "text": "Be", "cache_control": {"type": "ephemeral"}},
         {"type": "text", "text": "brief."},
     ]
+    system.insert(0, {"type": "text", "text": "x-anthropic-billing-header: cc_version=2; cch=a5145;"})
     message = ask(system=system)
     thought, text = message.content
     assert (thought.thinking, text.text, message.stop_reason) == ("Maybe 5? No.", "4", "end_turn")

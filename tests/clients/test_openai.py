@@ -7,9 +7,12 @@ import openai
 import pytest
 from openai.types.responses import Response
 from pydantic import BaseModel
+from starlette.exceptions import HTTPException
 from support.formats import ANSWER, ARGUMENTS, CALL, CALLING
 from support.replies import HI, WEATHER
 from support.serving import KEY
+
+from qcandle.server import stored
 
 FLAT_WEATHER = {"type": "function", **WEATHER["function"]}
 
@@ -133,7 +136,7 @@ def test_a_response_that_is_not_stored_cannot_be_continued(client):
 @pytest.mark.parametrize(
     ("request_", "saying"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
         ({"background": True}, "background is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "logprobs is not supported"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "must be text"),
@@ -144,3 +147,24 @@ def test_a_response_that_is_not_stored_cannot_be_continued(client):
 def test_what_responses_cannot_honour_is_refused(client, request_, saying):
     with pytest.raises(openai.BadRequestError, match=saying):
         client.responses.create(model="m", **{"input": "hi"} | request_)
+
+
+def test_a_function_in_a_namespace(server, client):
+    server.will_say(CALLING)
+    call = respond(
+        client,
+        False,
+        input="hi",
+        tools=[{"type": "namespace", "name": "sky", "description": "", "tools": [FLAT_WEATHER]}],
+    ).output[-1]
+    assert (call.namespace, call.name) == ("sky", "weather")
+
+
+def test_the_oldest_stored_responses_go(monkeypatch):
+    monkeypatch.setattr(stored, "MOST_BYTES", 50)
+    store = stored.Store()
+    for key in "abc":
+        store.add(key, [{"content": key * 9}])
+    assert store.items("c") == [{"content": "c" * 9}]
+    with pytest.raises(HTTPException):
+        store.items("a")

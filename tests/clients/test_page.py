@@ -161,6 +161,9 @@ def test_regenerate_edit_reload_and_delete(server, visit, expect):
     expect(page.locator(".assistant .text")).to_have_text(["one", "three"])
     assert "two" not in server.prompts[-1]
     finished(page, 2)
+    page.get_by_role("button", name="Regenerate").first.click()  # it asks first, and is told no
+    expect(page.locator(".assistant .text")).to_have_text(["one", "three"])
+    page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Edit").first.click()
     page.get_by_label("Edited message").fill("changed")
     page.keyboard.press("Enter")
@@ -170,7 +173,6 @@ def test_regenerate_edit_reload_and_delete(server, visit, expect):
     expect(page.locator(".text")).to_have_text(["changed", "four"])
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".text")).to_have_count(0)
-    page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name='Delete "changed"').click()
     page.reload()
     expect(page.locator("#chats li")).to_have_count(0)

@@ -54,8 +54,9 @@ function drawControls() {
 function drawMessages() {
   const articles = chat.messages.map((message, index) => {
     const earlier = chat.messages.slice(0, index);
-    if (message.role === "user") return question(message, (content) => ask([...earlier, { role: "user", content }]));
-    return new Answer(message, () => ask(earlier)).draw(false);
+    const mayReplace = (count) => index + count >= chat.messages.length || confirm("Drop the messages after this one?");
+    if (message.role === "user") return question(message, (content) => mayReplace(2) && askAfter(earlier, content));
+    return new Answer(message, () => mayReplace(1) && ask(earlier)).draw(false);
   });
   byId("messages").replaceChildren(...articles);
   byId("welcome").hidden = articles.length > 0;
@@ -114,7 +115,7 @@ async function receive(message, request, signal, redraw) {
   }
 }
 
-// Answer these messages, in place of the chat's own. If that fails at once, the chat stays as it was.
+// Answer these messages, in place of the chat's own. If nothing comes of it, the chat stays as it was.
 async function ask(messages) {
   if (answering) return false;
   const asked = chat;
@@ -147,7 +148,8 @@ async function ask(messages) {
   cancelAnimationFrame(frame);
   answering = undefined;
 
-  const isKept = !failure || Boolean(message.content || message.reasoning);
+  const isNew = messages.length > before.length;
+  const isKept = Boolean(message.content || message.reasoning) || (!failure && isNew);
   showError(failure);
   if (isKept) keep();
   else asked.messages = before;
@@ -167,14 +169,19 @@ function setQuestion(text) {
   field.style.height = `${field.scrollHeight + 2}px`;
 }
 
-async function send(event) {
+// A question that gets no answer goes back to where it can be sent again.
+async function askAfter(earlier, content) {
+  const isKept = await ask([...earlier, { role: "user", content }]);
+  if (!isKept) setQuestion(content + byId("question").value);
+}
+
+function send(event) {
   event.preventDefault();
   const content = byId("question").value;
   if (answering || !content.trim()) return;
   setQuestion("");
   byId("question").focus();
-  const isKept = await ask([...chat.messages, { role: "user", content }]);
-  if (!isKept) setQuestion(content + byId("question").value);
+  askAfter(chat.messages, content);
 }
 
 async function findModels() {

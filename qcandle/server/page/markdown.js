@@ -14,6 +14,7 @@ const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
 // Each span is bounded, so that a text full of unmatched signs is not searched to its end from each of them.
 const SPAN = new RegExp(
   [
+    /(?<formula>\\\([^]{1,1000}?\\\)|\\\[[^]{1,2000}?\\\])/,
     /\\(?<escaped>[\\`*_~\[\]()#+\-.!|<>])/,
     /(?<!`)(?<ticks>`{1,3})(?<code>[^`][^]{0,2000}?)(?<!`)\k<ticks>(?!`)/,
     /!?\[(?<label>[^\[\]]{0,500})\]\((?<target>(?:[^\s()]|\([^\s()]*\)){1,2000})(?: "[^"]*")?\)/,
@@ -32,8 +33,8 @@ function link(target, children, source) {
 }
 
 function span(found, depth) {
-  const { escaped, code, label, target, address, strong, em, underscored, del } = found.groups;
-  if (escaped) return escaped;
+  const { formula, escaped, code, label, target, address, strong, em, underscored, del } = found.groups;
+  if (formula ?? escaped) return formula ?? escaped;
   if (code) return element("code", {}, [code]);
   if (target) return link(target, label ? inline(label, depth + 1) : [target], found[0]);
   if (address) return link(address, [address], address);

@@ -23,6 +23,8 @@ class File(BaseModel):
 
 
 class InfillBody(Generation):
+    needs = "infill"
+
     input_prefix: str
     input_suffix: str
     input_extra: ListOf[File] | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
 
 from qcandle.errors import InputError
+from qcandle.generation.effort import SWITCHES
 from qcandle.server.constraints import ResponseFormat
 from qcandle.server.conversing import Block, Conversing, History, changes, function_tool, whole_blocks
 from qcandle.server.engine import Job
@@ -18,6 +20,7 @@ from qcandle.server.sending import Json, event_stream, new_id
 from qcandle.server.served import ServedModel
 from qcandle.server.visit import Usage, Visit
 
+_STAMP = re.compile("x-anthropic-billing-header:.*")  # Claude Code's, which would make each prompt new from its start
 _SIGNATURE = "unsigned"  # clients send a thought back only if it has one
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -82,7 +85,7 @@ def _add_block(history: History, role: str, block: Json) -> None:
 
 
 class MessagesBody(Conversing):
-    lacks = Conversing.lacks | {"container": (), "mcp_servers": ([],)}
+    lacks = Conversing.lacks | {"container": (), "mcp_servers": ([],), "thread": (), "compaction": ()}
 
     messages: Annotated[ListOf[Turn], Field(min_length=1)]
     system: str | ListOf[Json] | None = None
@@ -104,6 +107,7 @@ class MessagesBody(Conversing):
         history = History()
         for turn in [*([Turn(role="system", content=self.system)] if self.system else []), *self.messages]:
             blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
+            blocks = [block for block in blocks if not _STAMP.fullmatch(str(block.get("text")))]
             for block in blocks or [{"type": "text", "text": ""}]:
                 _add_block(history, turn.role, block)
         return history.messages
@@ -119,7 +123,7 @@ class MessagesBody(Conversing):
         if self.thinking and self.thinking.type == "disabled":
             options["reasoning_effort"] = "none"
         elif self.thinking:
-            options["template_variables"] = {"enable_thinking": True, "thinking": True} | options["template_variables"]
+            options["template_variables"] = dict.fromkeys(SWITCHES, True) | options["template_variables"]
             if self.thinking.budget_tokens is not None:
                 options["max_reasoning_tokens"] = self.thinking.budget_tokens
         return options

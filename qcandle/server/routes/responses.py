@@ -25,11 +25,21 @@ _TEXT_NAMES = {"reasoning": "reasoning_text", "content": "output_text", "call": 
 
 
 class Tool(BaseModel):
-    type: Literal["function"]  # the others run on OpenAI's servers
-    name: str
+    """A function, or a namespace of them."""
+
+    type: str
+    name: str = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    tools: "list[Tool] | None" = None
+
+    def functions(self) -> "list[Tool]":
+        members = (self.tools or []) if self.type == "namespace" else [self]
+        if other := next((tool.type for tool in members if tool.type != "function"), None):
+            advice = '; in Codex, set web_search = "disabled"' if other.startswith("web_search") else ""
+            raise InputError(f"a tool of type {other[:40]!r} is not supported here, only functions are{advice}")
+        return members
 
 
 class NamedTool(BaseModel):
@@ -72,7 +82,8 @@ class ResponsesBody(Conversing):
         options = super().conversation_options(served)
         choice = self.tool_choice
         options["tool_choice"] = {"function": {"name": choice.name}} if isinstance(choice, NamedTool) else choice
-        options["tools"] = [function_tool(t.name, t.description, t.parameters, t.strict) for t in self.tools or []]
+        functions = [function for tool in self.tools or [] for function in tool.functions()]
+        options["tools"] = [function_tool(f.name, f.description, f.parameters, f.strict) for f in functions]
         return options | ({} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens})
 
 
@@ -126,8 +137,9 @@ class _Output:
             "temperature": body.temperature,
             "top_p": body.top_p,
             "tool_choice": body.model_dump(include={"tool_choice"})["tool_choice"] or "auto",
-            "tools": [tool.model_dump() for tool in body.tools or []],
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools or []],
         }
+        self._namespaces = {f.name: {"namespace": tool.name} for tool in body.tools or [] for f in tool.tools or []}
 
     def event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -166,12 +178,16 @@ class _Output:
         head = {"id": self._id(block), "status": status}
         if block.kind == "call":
             arguments = block.text if has_ended else ""
-            return head | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": arguments,
-            }
+            return (
+                head
+                | self._namespaces.get(block.name, {})
+                | {
+                    "type": "function_call",
+                    "call_id": block.call_id,
+                    "name": block.name,
+                    "arguments": arguments,
+                }
+            )
         kind = (
             {"type": "reasoning", "summary": []}
             if block.kind == "reasoning"
