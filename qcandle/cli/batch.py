@@ -95,7 +95,13 @@ def batch(
         # A bad flag is the run's error, not every line's.
         loaded._prepared(options.as_prompt(loaded, "?", system, raw), defaults)
         loaded._request(
-            [0], defaults | {"context": loaded.context(max_length=context_length), "reasoning_effort": None}
+            [0],
+            defaults
+            | {
+                "context": loaded.context(max_length=context_length),
+                "reasoning_effort": None,
+                "max_reasoning_tokens": None,
+            },
         )
         read: dict[str, Any] = {"system": system, "raw": raw or None, "context_length": context_length}
         read |= {"json_schema": defaults["json_schema"], "grammar": defaults["grammar"]}

@@ -44,6 +44,4 @@ def rm(models: Annotated[list[str], Argument(help="Names as `qcandle list` gives
 
     chosen = {entry.name: entry for model in models for entry in inventory.named(model)}
     for entry in chosen.values():
-        size = entry.size
-        inventory.remove(entry)
-        console.write_table([(f"removed {entry.name}", console.size(size))])
+        console.write_table([(f"removed {entry.name}", f"{console.size(inventory.remove(entry))} freed")])

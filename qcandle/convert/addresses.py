@@ -36,6 +36,7 @@ def as_hub_name(text: str) -> str | None:
 
 def hint(text: str) -> str | None:
     """For a name that is no file here. None if it looks like a file's."""
+    text = re.sub(r"^https?://(?:hf|huggingface)\.co/|/$", "", text)  # the oldest models' addresses have no owner
     if re.match("https?://", text):
         return "only addresses on the Hugging Face hub can be fetched; download the file, and name that"
     if not (short := _SHORT_NAME.fullmatch(text)):

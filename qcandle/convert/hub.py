@@ -35,7 +35,7 @@ class HubName(NamedTuple):
         parts = _NAME.fullmatch(from_address or text)
         if (
             not parts
-            or (text.lower().endswith(_FILE_ENDINGS) and not parts["selector"])
+            or (not from_address and text.lower().endswith(_FILE_ENDINGS) and not parts["selector"])
             or (not from_address and Path(text.split("/")[0]).is_dir())
         ):
             return None
@@ -147,6 +147,15 @@ def _best_at_hand(name: HubName, snapshot: Path, choose: Chooser) -> Path | None
     return found
 
 
+def _with_earlier(name: HubName, snapshot: Path | None) -> list[Path]:
+    """Pulling one file moves `main` on, and leaves the repository's others in the revision that they came with."""
+    if snapshot is None or name.revision != "main":
+        return [snapshot] if snapshot else []
+    named = {ref.read_text() for ref in (snapshot.parents[1] / "refs").rglob("*") if ref.is_file()}
+    earlier = [folder for folder in snapshot.parent.iterdir() if folder.name not in named and kept_listing(folder)]
+    return [snapshot, *sorted(earlier, key=lambda folder: -folder.stat().st_mtime)]
+
+
 def _bar(progress: Progress) -> Any:
     from tqdm import tqdm
 
@@ -186,7 +195,8 @@ def fetch(name: HubName, progress: Progress, choose: Chooser, *, refresh: bool =
     try:
         listing = _listing(name)
     except AccessError:
-        if not (found := snapshot and _best_at_hand(name, snapshot, choose)):
+        at_hand = (_best_at_hand(name, folder, choose) for folder in _with_earlier(name, snapshot))
+        if not (found := next(filter(None, at_hand), None)):
             raise
         warnings.warn(f"the hub cannot be asked what else {name.repository} has; using {found}", stacklevel=2)
         return found

@@ -1,7 +1,7 @@
 """The models on this machine: what the hub's cache holds, and the files that were converted from it or from folders."""
 
+import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ class Entry:
     name: str
     files: list[Path] = field(default_factory=list)  # in the hub's cache these are links, each to a blob
     is_checkpoint: bool = False
+    selector: str = ""  # the first file, in a repository of GGUF files
 
     @property
     def size(self) -> int:
@@ -50,9 +51,11 @@ def _selector(first: str, listing: list[str]) -> str:
 def _in_snapshot(name: str, snapshot: Path) -> Iterator[Entry]:
     present = hub.present(snapshot)
     listing = hub.kept_listing(snapshot)
-    for first, parts in gguf_models(present).items():
+    models = gguf_models(present)
+    others = {file for file in present if file.lower().endswith(".gguf")}.difference(*models.values())
+    for first, parts in (models | {file: [file] for file in others}).items():
         files = [snapshot / part for part in parts if part in present]
-        yield Entry(f"{name}:{_selector(first, listing or list(present))}", files)
+        yield Entry(f"{name}:{_selector(first, listing or list(present))}", files, selector=first)
     if listing and layout.is_checkpoint(present):  # without a listing it is another program's, and may be of any kind
         with suppress(QcandleError):
             yield Entry(name, sorted(filter(Path.exists, set(layout.source_files(snapshot)))), is_checkpoint=True)
@@ -61,7 +64,7 @@ def _in_snapshot(name: str, snapshot: Path) -> Iterator[Entry]:
 def _revision_name(repository: Any, revision: Any) -> str:
     if "main" in revision.refs:
         return repository.repo_id
-    return f"{repository.repo_id}@{min(revision.refs, default=revision.commit_hash)}"
+    return f"{repository.repo_id}@{min(revision.refs, default=revision.commit_hash[:12])}"
 
 
 def entries() -> list[Entry]:
@@ -77,38 +80,53 @@ def entries() -> list[Entry]:
     return sorted(found.values(), key=lambda entry: entry.name.lower())
 
 
+def _selected(name: hub.HubName, tagged: list[Entry]) -> list[Entry]:
+    """Of one repository's entries, the one whose files `run` would choose."""
+    by_file = {entry.selector: entry for entry in tagged if entry.selector}
+    with suppress(QcandleError):
+        return [by_file[choose(by_file, name.selector, name.repository)[0]]]
+    return []
+
+
 def named(text: str) -> list[Entry]:
     """The entry of that name. A checkpoint takes the files that were converted from it along."""
     everything = entries()
     parsed = hub.HubName.parse(text)
-    spellings = {text.lower(), str(parsed or Path(text).expanduser().resolve()).lower()}
-    exact = [entry for entry in everything if entry.name.lower() in spellings]
-    if parsed and parsed.selector and not exact:
-        exact = [entry for entry in everything if entry.files[0].as_posix().endswith(f"/{parsed.selector}")]
-        exact = [entry for entry in exact if entry.name.startswith(f"{parsed._replace(selector=None)}:")]
-    tagged = [entry for entry in everything if entry.name.lower().rpartition(":")[0] in spellings]
+    whole = str(parsed or Path(os.path.expanduser(text)).resolve()).lower()
+    owner = str(parsed._replace(selector=None)).lower() if parsed else whole
+    exact = [entry for entry in everything if entry.name.lower() in (text.lower(), whole)]
+    tagged = [entry for entry in everything if entry.name.lower().startswith(f"{owner}:")]
     if exact:
-        converted = [entry for entry in tagged if entry.files[0].parent == sources.conversions_folder()]
-        return exact + (converted if exact[0].is_checkpoint else [])
-    if len(tagged) == 1:
-        return tagged
+        return exact + [entry for entry in tagged if exact[0].is_checkpoint and not entry.selector]
+    if found := _selected(parsed, tagged) if parsed and parsed.selector else tagged if len(tagged) == 1 else []:
+        return found
     offer = f"name one of {', '.join(entry.name for entry in tagged)}" if tagged else "`qcandle list` shows what is"
     raise MissingError(f"{text} is not a model in the cache: {offer}")
 
 
-def remove(entry: Entry) -> None:
-    """A blob stays while another revision links to it."""
-    repositories = _repositories()
-    links = {file.file_path: file.blob_path for each in repositories for r in each.revisions for file in r.files}
-    kept = {blob for link, blob in links.items() if link not in entry.files}
+def _blob(link: Path) -> Path:
+    """One step only: that blob may itself lead into a store that repositories share."""
+    return Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
+
+
+def remove(entry: Entry) -> int:
+    """Return the bytes that no other name holds on to. A blob stays while another revision links to it."""
+    from huggingface_hub import DeleteCacheStrategy, constants
+
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    homes = {home for file in entry.files for home in file.parents if home.parent == cache}
+    others = {link for home in homes for link in (home / "snapshots").rglob("*") if link.is_file()} - set(entry.files)
+    unshared = set(map(_blob, entry.files)) - set(map(_blob, others))
+    blobs = {blob for blob in unshared if blob.parent.name == "blobs" and blob.parent.parent in homes}
+    freed = sum(path.stat().st_size for path in blobs | unshared.intersection(entry.files))
     try:
         for file in entry.files:
             file.unlink()
-            if file in links and links[file] not in kept:
-                links[file].unlink(missing_ok=True)
-        for repository in repositories:
-            is_touched = any(repository.repo_path in file.parents for file in entry.files)
-            if is_touched and not hub.present(repository.repo_path / "snapshots"):
-                shutil.rmtree(repository.repo_path)
     except OSError as error:
         raise access_error("remove", entry.name, error) from None
+    # The library also sweeps the shared store, in the versions that have one.
+    store = {"cache_dir": cache} if hasattr(DeleteCacheStrategy, "cache_dir") else {}
+    nothing = frozenset[Path]()
+    repositories = nothing if others else frozenset(homes)
+    DeleteCacheStrategy(freed, frozenset(blobs if others else ()), nothing, repositories, nothing, **store).execute()  # type: ignore[arg-type]
+    return freed

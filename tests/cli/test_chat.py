@@ -79,7 +79,7 @@ def test_a_stored_conversation_goes_on(talker_path, model):
 def test_a_file_that_is_no_conversation_is_neither_loaded_nor_replaced(talker_path, tmp_path):
     notes = tmp_path / "notes"
     for content, command, saying in (
-        ("mine", "/save", "is not replaced"),
+        ('{"model": "m", "messages": []}', "/save", "is not replaced"),
         ('{"version": 2}', "/load", "has version 2"),
         ('{"messages": [1]}', "/load", 'needs a "role"'),
     ):
@@ -122,3 +122,8 @@ def test_nothing_compiles_after_the_prompt_appears(tmp_path, variant):
         for text in ("a", "/retry", "b" * 200):
             terminal.type(f"{text}\n", then="!\r\n")
         assert set((tmp_path / "cache").rglob("*")) == before != set()
+
+
+def test_turns_that_no_longer_fit_are_still_saved(talker_path, tmp_path):
+    done = run("chat", talker_path, *LETTERS, "-c", 60, input=f"one\ntwo\nthree\n/save {tmp_path / 'a.json'}")
+    assert ("forgetting" in done.stderr, len(saved(tmp_path / "a.json"))) == (True, 6)

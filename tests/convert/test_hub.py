@@ -26,15 +26,17 @@ class MockHub(BaseHTTPRequestHandler):
         folder = self.server.root / "/".join(parts[1:3])
         if not folder.is_dir():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if parts[4:5] not in ([], ["main"], ["v2"], [COMMIT]):
+        if parts[4:5] not in ([], ["main"], ["v2"], [self.server.commit]):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if self.path.startswith("/api/"):
             files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*.*")]
             return self.reply(
-                200, json.dumps({"id": "/".join(parts[1:3]), "sha": COMMIT, "siblings": files}).encode(), {}
+                200, json.dumps({"id": "/".join(parts[1:3]), "sha": self.server.commit, "siblings": files}).encode(), {}
             )
         content = folder.joinpath(*parts[5:]).read_bytes()
-        return self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()})
+        return self.reply(
+            200, content, {"X-Repo-Commit": self.server.commit, "ETag": hashlib.sha256(content).hexdigest()}
+        )
 
     do_HEAD = do_GET
 
@@ -52,6 +54,7 @@ class MockHub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, talker_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), MockHub)
+    server.commit = COMMIT
     server.root, server.requests = tmp_path / "hub", []
     (server.root / "me/quants/big").mkdir(parents=True)
     for name in ("m-Q4_K_M.gguf", "a.Q5_0.gguf", "b.Q5_0.gguf"):
@@ -278,3 +281,30 @@ def test_pull_list_and_rm(hub, tmp_path):
     command("rm", "me/quants")
     assert [*(tmp_path / "home/hub").glob("models--*"), *(tmp_path / "cache/converted").iterdir()] == []
     command("inspect", "me/quants:Q4_K_M")
+
+
+def test_a_pull_follows_the_repository_and_loses_nothing(hub, tmp_path):
+    run("pull", "me/quants:Q4_K_M", "me/quants:a.Q5_0.gguf", env=hub.env)
+    hub.commit = "c" * 40
+    run("pull", "me/quants:Q4_K_M", env=hub.env)
+    assert "me/quants@aaaaaaaaaaaa:Q4_K_M" in run("list", env=hub.env).stdout
+    assert run("inspect", "me/quants:a.Q5_0.gguf", env=hub.env | {"HF_HUB_OFFLINE": "1"}).returncode == 0
+
+    (mine := tmp_path / "mine.gguf").write_text("mine")
+    (link,) = (tmp_path / "home/hub").glob(f"*/snapshots/{hub.commit}/m-Q4_K_M.gguf")
+    link.unlink()
+    link.symlink_to(mine)
+    assert "0 B freed" in run("rm", "me/quants:Q4_K_M", env=hub.env).stdout
+    assert (link.exists(), mine.exists()) == (False, True)
+
+
+def test_rm_frees_a_blob_in_the_store_that_repositories_share(hub, tmp_path):
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs", reason="older versions have no such store")
+    run("pull", "me/quants:Q4_K_M", env=hub.env)
+    cache = tmp_path / "home/hub"
+    (blob,) = cache.glob("models--*/blobs/*")
+    size = blob.stat().st_size
+    store.publish_blob_to_shared_store(blob_path=str(blob), xet_hash="b" * 64, cache_dir=str(cache), expected_size=size)
+    assert blob.is_symlink()
+    run("rm", "me/quants:Q4_K_M", env=hub.env)
+    assert sum(path.lstat().st_size for path in cache.rglob("*") if path.is_file()) < size / 10

@@ -1,5 +1,6 @@
 """`qcandle chat`"""
 
+import os
 import re
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def _is_known_command(line: str) -> bool:
 def _path(command: str, argument: str) -> Path:
     if not argument:
         raise InputError(f"{command} needs a file's name")
-    return Path(argument.strip("\"'")).expanduser()
+    return Path(os.path.expanduser(argument.strip("\"'")))
 
 
 def _obey(command: str, argument: str, conversation: Conversation, report: console.Reporter) -> None:
@@ -44,7 +45,7 @@ def _obey(command: str, argument: str, conversation: Conversation, report: conso
         case "/help":
             console.write_table(list(_HELP.items()))
         case "/clear":
-            conversation.turns.clear()
+            conversation.clear()
         case "/system" if argument:
             conversation.system = None if argument == '""' else argument
         case "/system":
@@ -93,7 +94,9 @@ def chat(
                 return
             except KeyboardInterrupt:
                 console.write("\n")
-            except (QcandleError, UnicodeDecodeError) as error:
+            except BrokenPipeError:
+                raise
+            except (QcandleError, OSError, ValueError) as error:
                 if not keyboard.is_terminal:
                     raise InputError(str(error)) from None
                 console.notice(f"error: {error}")

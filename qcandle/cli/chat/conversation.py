@@ -26,12 +26,19 @@ class Conversation:
         self._options: Options = {**answers.for_output(given), "context": self._context}
         self.system = system
         self.turns: list[Message] = []
+        self._forgotten = 0  # of the turns, which no longer fit in a prompt but are still saved
 
     def rehearse(self) -> None:
         """Compile all that an answer may need, so that none pauses for it. This also tries the settings."""
         self._context._rehearse()
         self._model._prepared([_GREETING], self._options)
-        plain: Options = {**self._options, "max_tokens": 1, "context": None, "reasoning_effort": None}
+        plain: Options = {
+            **self._options,
+            "max_tokens": 1,
+            "context": None,
+            "reasoning_effort": None,
+            "max_reasoning_tokens": None,
+        }
         self._model.generate([0], **plain)
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
@@ -46,13 +53,19 @@ class Conversation:
         has_system = bool(messages) and messages[0]["role"] == "system"
         self.system = messages[0]["content"] if has_system else None
         self.turns = messages[has_system:]
+        self._forgotten = 0
+
+    def clear(self) -> None:
+        self.turns = []
+        self._forgotten = 0
 
     def _fitted(self, turns: list[Message]) -> list[Message]:
         """Less as many of the oldest as leaves room to answer. The last is a question."""
         length = self._context.max_length
         max_tokens = self._options.get("max_tokens") or 0
         most = length - min(max_tokens if max_tokens > 0 else _ROOM_FOR_ANSWER, length // 4)
-        starts = [0, *(index for index, turn in enumerate(turns) if index and turn["role"] == "user")]
+        later = range(self._forgotten + 1, len(turns))
+        starts = [self._forgotten, *(index for index in later if turns[index]["role"] == "user")]
         for dropped, start in enumerate(starts):  # noqa: B007
             ids = self._model._encode(self._with_system(turns[start:]), self._options)
             if len(ids) <= most:
@@ -60,11 +73,12 @@ class Conversation:
         self._context._checked(ids, 0)  # a message that can never fit costs no history
         if dropped:
             console.notice(f"the context is full: forgetting the oldest {dropped} of {len(starts) - 1} turns")
+        self._forgotten = start
         return turns[start:]
 
     def _answer(self, turns: list[Message], report: console.Reporter) -> None:
-        turns = self._fitted(turns)
-        with self._model.stream(self._with_system(turns), **self._options) as stream, suppress(KeyboardInterrupt):
+        prompt = self._with_system(self._fitted(turns))
+        with self._model.stream(prompt, **self._options) as stream, suppress(KeyboardInterrupt):
             answers.write_answer(stream, report)
         report.silence()
         console.write("\n")

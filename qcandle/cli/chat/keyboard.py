@@ -36,8 +36,9 @@ class Keyboard:
             return input().strip()
         lines = [self._typed_ahead or input("> ")]
         self._typed_ahead = None
-        if lines[0].startswith(_QUOTES):
-            return self._quoted(lines[0].removeprefix(_QUOTES))
+        before, quotes, first = lines[0].partition(_QUOTES)
+        if quotes and before.strip() in ("", "/system"):
+            return before + self._quoted(first)
         while not self._is_command(lines[0]) and _has_more():  # a paste that the terminal did not mark as one
             line = input("... ")
             if self._is_command(line):

@@ -1,6 +1,7 @@
 """A conversation as a JSON file: {"version": 1, "messages": [...]}, with messages in OpenAI's form."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,16 @@ def load(path: Path) -> list[dict[str, Any]]:
     raise FormatError(f'{path} is not a saved conversation: it has no "messages"')
 
 
+def _is_saved_conversation(path: Path) -> bool:
+    with suppress(QcandleError, ValueError, RecursionError):
+        content = json.loads(console.read_text(path.absolute()))
+        return isinstance(content, dict) and content.keys() == {"version", "messages"}
+    return False
+
+
 def save(path: Path, messages: list[dict[str, Any]]) -> None:
-    if path.is_file():
-        try:
-            load(path)
-        except QcandleError:
-            raise FormatError(f"{path} holds something other than a conversation, so it is not replaced") from None
+    if path.is_file() and not _is_saved_conversation(path):
+        raise FormatError(f"{path} holds something other than a saved conversation, so it is not replaced")
     with replacing(path) as file:
         text = json.dumps({"version": VERSION, "messages": messages}, ensure_ascii=False, indent=2)
         file.write(f"{text}\n".encode(errors="backslashreplace"))
