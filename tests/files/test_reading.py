@@ -158,7 +158,7 @@ def test_outdated_blocks_are_refused_by_name(opened, tmp_path, magic, version, m
     np.testing.assert_array_equal(
         file.tensors["output_norm.weight"], raw_files.legacy_contents()[1]["output_norm.weight"]
     )
-    with pytest.raises(QcandleError, match=f"'token_embd.weight' is {matrices} in a layout from before"):
+    with pytest.raises(QcandleError, match=f"'blk.0.attn_k.weight' is {matrices} in a layout from before"):
         qcandle.load(tmp_path / "model.gguf")
 
 

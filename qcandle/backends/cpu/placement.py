@@ -69,7 +69,8 @@ class Placed:
         rounded = _roundable_factors(order, tensors) if self._rounds_factors else set()
 
         if not settings.mmap:
-            compile_interleaving({tensors[parameter.name]._format() for parameter in multiplied}, settings.threads)
+            names = sorted(parameter.name for parameter in multiplied)  # so that an error always names the same one
+            compile_interleaving({tensors[name]._format() for name in names}, settings.threads)
         every = (parameter for value in order for parameter in value.parameters())
         for parameter, tensor in each_parameter(every, tensors, settings):
             if parameter in few_rows and isinstance(tensor.dtype, Floats):
