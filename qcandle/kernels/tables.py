@@ -16,7 +16,7 @@ _PERMUTED = 64  # 16-bit entries that one AVX-512 permutation chooses from
 _MOST_PERMUTED = 1024  # for a longer table, the gather instruction is faster
 
 
-def _in_memory(table: NDArray[Any]) -> View:
+def in_memory(table: NDArray[Any]) -> View:
     name = f"@table_{hashlib.sha256(table.tobytes()).hexdigest()[:16]}"
     entries = constant(table, table.dtype)
     ir.function().header[f"{name} = private constant {entries}, align 64"] = None
@@ -47,7 +47,7 @@ def gather(table: NDArray[np.uint16], indices: Vec) -> Vec:
     """`table[indices]` as uint32, for int32 indices that are in range. The table's length is a power of two."""
     chosen = target.current()
     if chosen.family != "x86_64" or chosen.is_gpu or indices.lanes != chosen.tile_rows:
-        return concatenate([_in_memory(table)[index] for index in indices.split(1)]).astype(np.uint32)
+        return concatenate([in_memory(table)[index] for index in indices.split(1)]).astype(np.uint32)
     if chosen.lanes == 16 and len(table) <= _MOST_PERMUTED:
-        return _permute(_in_memory(table), indices.astype(np.uint16), 0, len(table)).astype(np.uint32)
-    return by_register(partial(_x86_gather, _in_memory(table.astype(np.uint32))), indices)
+        return _permute(in_memory(table), indices.astype(np.uint16), 0, len(table)).astype(np.uint32)
+    return by_register(partial(_x86_gather, in_memory(table.astype(np.uint32))), indices)

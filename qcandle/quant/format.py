@@ -30,6 +30,10 @@ class GgmlDType:
     def block_bytes(self) -> int:
         return self.block.itemsize
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block_bytes / self.block_size
+
     def __eq__(self, other: object) -> bool:
         return self.name == (other.name if isinstance(other, GgmlDType) else other)
 
@@ -112,6 +116,10 @@ class Quantized(Format):
     def code_for(self, x: Vec) -> Vec:
         """What `code_bits` must hold for that."""
         return self.nearest(x).astype(np.int32) + self.zero
+
+    def put_codes(self, out: BlockWriter, codes: View) -> None:
+        for word in range(self.columns // 4):
+            out.put_bytes([codes[4 * word + byte, :] for byte in range(4)], *self.code_bits(word))
 
     def put_sums(self, out: BlockWriter, codes: View, d: Vec) -> None:
         """Write the fields that only repeat what the codes say."""

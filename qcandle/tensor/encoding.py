@@ -6,17 +6,19 @@ import numpy as np
 
 from qcandle.backends.cpu.products.tiles import interleave_block, tile_sources
 from qcandle.kernels import target
-from qcandle.kernels.arguments import Array, Blocks, Indices, Vector
+from qcandle.kernels.arguments import Array, Blocks, Indices, Rows, Vector
 from qcandle.kernels.control import Variable, loop, when
 from qcandle.kernels.kernel import kernel
-from qcandle.kernels.maths import any_lane, clip, fma, from_half, minimum, rounded, sqrt, to_half
+from qcandle.kernels.maths import any_lane, clip, fma, from_half, maximum, minimum, rounded, sqrt, to_half
 from qcandle.kernels.memory import Int, View, local, span, view_at
 from qcandle.kernels.vector import Vec, constant, where
-from qcandle.quant.block import BlockWriter, tile_layout
+from qcandle.quant.block import Bits, BlockWriter, tile_layout
 from qcandle.quant.format import GROUP, Floats, Quantized
+from qcandle.quant.formats.grids import Signed
 from qcandle.quant.formats.k_quants import KQuant
-from qcandle.quant.formats.tables import Tabulated
-from qcandle.tensor.fitting import Best, Group, extremes, fit, ratio, squared_error
+from qcandle.quant.formats.tables import MXFP4, Tabulated
+from qcandle.tensor.fitting import Best, Group, carry_error, extremes, fit, ratio, squared_error
+from qcandle.tensor.grid_search import GridSearch
 
 _STEP_TRIALS = 6
 NOT_FINITE, TOO_LARGE = 0, 1  # indices of flags
@@ -29,7 +31,10 @@ def _flag(flags: View, which: int, values: Vec) -> None:
 
 
 class _Encoder:
-    def __init__(self, format: Quantized, values: View, importance: View | None, flags: View) -> None:
+    def __init__(
+        self, format: Quantized, values: View, importance: View | None, carry: View | None, flags: View
+    ) -> None:
+        self.carry = carry
         self.importance = importance
         self.format = format
         self.values = values
@@ -88,7 +93,22 @@ class _Encoder:
     def round_group(self, index: Int, scale: Vec, offset: Vec) -> None:
         inverse = ratio(1.0, scale)
         for column in loop(index * self.format.group, (index + 1) * self.format.group):
-            self.codes[column, :] = self.format.code_for((self.values[column, :] + offset) * inverse)
+            steps = (self.values[column, :] + offset) * inverse
+            self.codes[column, :] = self.format.code_for(steps)
+            if self.carry is not None:
+                carry_error(self.values, self.carry, column, fma(self.format.nearest(steps), scale, -offset))
+
+    def search_powers_of_two(self, format: MXFP4) -> None:
+        """ggml's scale puts the largest weight between 4 and 8, where the last level is 6. The next may suit better."""
+        peak = abs(extremes(self.values, format.columns)[2])
+        usual = maximum(peak.view(np.uint32) >> 23, 3) - 2
+        no_offset = self.group(0).zero().value
+        best = Best(usual)
+        for e in (usual, usual + 1, usual - 1):
+            best.offer(squared_error(format, self.group(0), format.scale_for(e), no_offset), e)
+        (e,) = best.values
+        self.out.put_number(e, Bits("e", 0, 0, 8))
+        self.round_group(0, format.scale_for(e), no_offset)
 
     def search(self) -> None:
         """A block with one scale."""
@@ -144,6 +164,8 @@ class _Encoder:
         d = self.store("d", d)
         dmin = self.store("dmin", dmin) if format.has_offset else dmin
         for index in loop(count):
+            if self.carry is not None:  # the group has changed since
+                scales[index, :], offsets[index, :] = fit(format, self.group(index), any_offset=False)
             scales[index, :], offsets[index, :] = scale, offset = self._multiples(format, index, fits, d, dmin).values
             self.round_group(index, d * scale, dmin * offset)
         for group in range(count):
@@ -151,9 +173,25 @@ class _Encoder:
             if format.has_offset:
                 self.out.put_number(offsets[group, :].astype(np.int32), *format.offset_bits(group))
 
-    def pack(self) -> View:
-        for word in range(self.format.columns // 4):
-            self.out.put_bytes([self.codes[4 * word + byte, :] for byte in range(4)], *self.format.code_bits(word))
+    def encoded(self) -> View:
+        format = self.format
+        is_linear = not isinstance(format, KQuant | Tabulated | Signed)
+        if is_linear and (
+            self.importance is None or format.peak_steps
+        ):  # eight bits need no search, nor do three values
+            self.round_plainly()
+        else:
+            self.weigh()
+            if isinstance(format, Signed):
+                GridSearch(format, self.values, self.costs, self.carry).write(self.out, self.store)
+                return self.out.finish()
+            if isinstance(format, KQuant):
+                self.search_groups(format)
+            elif isinstance(format, MXFP4):
+                self.search_powers_of_two(format)
+            else:
+                self.search()
+        format.put_codes(self.out, self.codes)
         return self.out.finish()
 
 
@@ -167,9 +205,20 @@ def _copy_lane(tile: View, lane: Vec, out: View) -> None:
 
 @kernel
 def encode(
-    tile: Vec, /, groups: Blocks, importance: Vector | None, out: Blocks, flags: Indices, *, format: Quantized
+    tile: Vec,
+    /,
+    groups: Blocks,
+    importance: Vector | None,
+    carry: Rows | None,
+    out: Blocks,
+    flags: Indices,
+    *,
+    format: Quantized,
 ) -> None:
-    """groups: (rows, groups in a row) of F32 blocks; importance: (columns,) or None; out: (rows, blocks in a row)."""
+    """groups: (rows, groups in a row) of F32 blocks; importance: (columns,) or None; out: (rows, blocks in a row).
+
+    With a `carry`, as `carry_error` takes it, a row is one block.
+    """
     lanes = target.current().tile_rows
     parts = format.columns // GROUP
     sources = tile_sources(groups, tile, lanes)
@@ -182,17 +231,9 @@ def encode(
         for column in loop(format.columns):
             zeros.value = fma(values[column, :], 0.0, zeros.value)
         _flag(flags, NOT_FINITE, zeros.value)
-        encoder = _Encoder(format, values, importance and importance.skip(block * format.columns), flags)
-        is_linear = not isinstance(format, KQuant | Tabulated)
-        if is_linear and (importance is None or format.peak_steps):  # eight bits need no search, nor do ternary weights
-            encoder.round_plainly()
-        else:
-            encoder.weigh()
-            if isinstance(format, KQuant):
-                encoder.search_groups(format)
-            else:
-                encoder.search()
-        packed = encoder.pack()
+        packed = _Encoder(
+            format, values, importance and importance.skip(block * format.columns), carry, flags
+        ).encoded()
         for lane in loop(minimum(lanes, out.shape[0] - tile * lanes)):
             _copy_lane(packed, lane, out[tile * lanes + lane, block])
 

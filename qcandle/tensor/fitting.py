@@ -38,6 +38,13 @@ def extremes(values: View, size: int) -> tuple[Vec, Vec, Vec]:
     return least.value, greatest.value, peak.value
 
 
+def carry_error(values: View, carry: View, column: Vec, rounded: Vec) -> None:
+    """Let the block's later columns make up for this one's rounding. `carry[i, j]` is column j's share of i's error."""
+    error = rounded - values[column, :]
+    for later in loop(column + 1, values.shape[0]):
+        values[later, :] = fma(error, carry[column, later], values[later, :])
+
+
 class Best:
     """The values that came with the lowest error so far, lane by lane."""
 

@@ -34,12 +34,14 @@ def _importance(importance: ArrayLike, shape: tuple[int, ...], floor: float) -> 
     return values + np.float32(floor) * np.median(values, axis=1, keepdims=True) + np.float32(1e-9)
 
 
-def _encode(x: NDArray[np.float32], format: GgmlDType, importance: Any, threads: int) -> NDArray[np.uint8]:
+def encoded_rows(
+    x: NDArray[np.float32], format: GgmlDType, importance: Any, threads: int, carry: Any = None
+) -> NDArray[np.uint8]:
     flags = np.zeros(2, np.int64)
     if isinstance(format, Quantized):
         rows = x if importance is not None else x.reshape(-1, format.columns)  # fills the lanes, however few the rows
         out = np.empty((len(rows), rows.shape[1] // format.columns), format.block)
-        task = encode(rows.view(F32.block), importance, out, flags, format=format)
+        task = encode(rows.view(F32.block), importance, carry, out, flags, format=format)
         units = ceil_div(len(rows), target.current().tile_rows)
     else:
         assert isinstance(format, Floats)
@@ -83,5 +85,5 @@ def quantize(
             for start in range(index * height, (index + 1) * height, step):
                 run = slice(start, min(start + step, (index + 1) * height))
                 x = rows[run].dequantize(threads=threads) if isinstance(rows, QTensor) else rows[run]
-                data[run] = _encode(as_float32(x, "the weights"), format, weights, threads)
+                data[run] = encoded_rows(as_float32(x, "the weights"), format, weights, threads)
     return QTensor(data, format, shape)

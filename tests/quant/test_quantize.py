@@ -10,6 +10,7 @@ import qcandle
 from qcandle.quant.formats import WRITABLE
 
 NAMES = [dtype.name for dtype in WRITABLE]
+COARSE = ("Q2_0", "TQ1_0", "TQ2_0", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 _RANDOM = np.random.RandomState(0)
 WEIGHTS = (_RANDOM.standard_t(5, (70, 512)) * _RANDOM.lognormal(-3, 0.3, (70, 1))).astype(np.float32)
 IMPORTANCE = _RANDOM.lognormal(0, 1, 512).astype(np.float32)
@@ -27,10 +28,17 @@ GGML_ERRORS = {
     "Q6_K": (0.0014377, 0.0013391),
     "IQ4_NL": (0.0059819, 0.0056193),
     "IQ4_XS": (0.0060343, 0.0056878),
+    # ggml needs an importance for some of these, so in place of none it had ones.
+    "IQ2_XXS": (0.025863, 0.022487),
+    "IQ2_XS": (0.021803, 0.01936),
+    "IQ2_S": (0.01929, 0.017615),
+    "IQ3_XXS": (0.013213, 0.01127),
+    "IQ3_S": (0.010256, 0.0092081),
+    "MXFP4": (0.0084957, 0.0082143),
 }
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16", "BF16"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "F16", "BF16"])
 def test_the_bytes_are_gguf_pys(name, each_target):
     ties = np.float32([np.arange(512) % 255 - 127, (np.arange(512) % 32 - 16) / 2, np.zeros(512), np.full(512, -2.5)])
     x = np.concatenate([WEIGHTS, ties])
@@ -81,7 +89,7 @@ def test_the_eight_bit_types_with_sums(name, size, scale):
 
 
 @given(
-    st.sampled_from([name for name in NAMES if name not in ("Q2_0", "F8_E4M3")]),  # too coarse, and too narrow
+    st.sampled_from([name for name in NAMES if name not in (*COARSE, "F8_E4M3")]),  # the last is too narrow
     st.integers(1, 40),
     st.sampled_from([0, 1e-30, 1e-3, 1, 300]),
     st.sampled_from([0, 5, -5]),
@@ -97,7 +105,22 @@ def test_any_scale_and_shift_come_back_near(name, rows, scale, shift, is_sparse)
     np.testing.assert_array_equal(qcandle.quantize(x, name, threads=1).data, ours.data)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["IQ2_XS", *common_first(["IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S"])])
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 300])
+def test_a_grid_takes_any_scale_and_blocks_with_zeros(name, scale):
+    x = WEIGHTS * np.float32(20 * scale) * (np.arange(512) % 256 < 100)
+    ours = qcandle.quantize(x, name, threads=3)
+    assert np.linalg.norm(decode(name, ours.data) - x) <= 0.5 * np.linalg.norm(x) + 1e-7
+    np.testing.assert_array_equal(qcandle.quantize(x, name, threads=1).data, ours.data)
+
+
+def test_weights_that_were_mxfp4_stay_the_same():
+    stored = gguf.quantize(WEIGHTS, gguf.GGMLQuantizationType.MXFP4)
+    values = decode("MXFP4", stored)
+    np.testing.assert_array_equal(decode("MXFP4", qcandle.quantize(values, "MXFP4").data), values)
+
+
+@pytest.mark.parametrize("name", [*(name for name in NAMES if name not in COARSE), *common_first(COARSE)])
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_nan_and_infinity_are_refused(name, bad):
     x = WEIGHTS.copy()
@@ -113,7 +136,7 @@ def test_nan_and_infinity_are_refused(name, bad):
         ((WEIGHTS * 1e9, "F16"), "too large for F16"),
         ((np.float32([465]), "F8_E4M3"), "too large for F8_E4M3"),
         ((WEIGHTS[:, :96], "Q4_K"), "whole Q4_K blocks"),
-        ((WEIGHTS, "IQ2_XS"), "read but not written"),
+        ((WEIGHTS, "IQ1_S"), "read but not written"),
         ((WEIGHTS, "Q4_K", IMPORTANCE[:5]), "each of the 512 columns"),
         ((WEIGHTS, "Q4_K", -IMPORTANCE), "not negative"),
     ],

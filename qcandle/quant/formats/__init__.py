@@ -13,8 +13,9 @@ from qcandle.quant.formats.ternary import Q1_0, Q2_0, TQ1_0, TQ2_0
 _WRITABLE = (
     *(F32, F16, BF16, F8_E4M3, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_K, IQ4_NL, IQ4_XS),
+    *(IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, MXFP4),
 )
-_RUNNABLE = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, Q1_0, MXFP4, NVFP4)
+_RUNNABLE = (IQ1_S, IQ1_M, Q1_0, NVFP4)
 _READABLE = (F64, I8, I16, I32, I64)
 
 WRITABLE: list[GgmlDType] = [cls() for cls in _WRITABLE]

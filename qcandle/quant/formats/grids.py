@@ -13,6 +13,8 @@ from qcandle.kernels.vector import Vec, concatenate
 from qcandle.quant.block import EACH_BYTE, Bits, Block, Index, in_byte, layout, spread_bits
 from qcandle.quant.format import Quantized
 
+_RANK_SHIFTS = (0, 8, 4, 12, 2, 10, 6, 14)  # in a point's 16 bits, so that `codes` can spread them cheaply
+
 
 class Gridded(Quantized):
     """Formulas count `point`s, of 4 or 8 weights, and `octet`s, of 8."""
@@ -28,31 +30,49 @@ class Gridded(Quantized):
         raise NotImplementedError
 
     @cached_property
-    def _grid(self) -> tuple[NDArray[Any], NDArray[np.uint16]]:
-        """(the values in ascending order, each point's ranks among them in 16 bits)"""
+    def grid(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """(the values in ascending order, each point's ranks among them)"""
         import gguf.quants
 
         source = getattr(gguf.quants, self.name)
         source.init_grid()
         values, ranks = np.unique(source.grid, return_inverse=True)
-        shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: self.point_size]  # so that `codes` can spread them cheaply
-        return values.astype(int), (ranks.reshape(-1, self.point_size) << shifts).sum(axis=1).astype(np.uint16)
+        return values.astype(int), ranks.reshape(-1, self.point_size)
+
+    @cached_property
+    def _packed_ranks(self) -> NDArray[np.uint16]:
+        return (self.grid[1] << _RANK_SHIFTS[: self.point_size]).sum(axis=1).astype(np.uint16)
+
+    @property
+    def _rank_mask(self) -> int:
+        return (1 << (16 // self.point_size)) - 1
+
+    def ranks_of(self, points: Vec) -> list[Vec]:
+        packed = gather(self._packed_ranks, points)
+        return [(packed >> shift) & self._rank_mask for shift in _RANK_SHIFTS[: self.point_size]]
 
     def codes(self, b: Block, word: Index) -> Vec:
         if not isinstance(word, int):
             return concatenate([self.codes(b, one) for one in word.tolist()])
         point, half = divmod(word, self.point_size // 4)
-        ranks = b.once(("point", point), lambda: gather(self._grid[1], b.number(*self.point_bits(point))))
-        mask = (1 << (16 // self.point_size)) - 1
+        ranks = b.once(("point", point), lambda: gather(self._packed_ranks, b.number(*self.point_bits(point))))
         in_four_bytes = ranks | (ranks << 12)
-        return self.finish(b, word, (in_four_bytes >> (2 * half)) & (mask * EACH_BYTE))
+        return self.finish(b, word, (in_four_bytes >> (2 * half)) & (self._rank_mask * EACH_BYTE))
 
 
 class Signed(Gridded):
-    """The grid has magnitudes, and each octet a byte of signs."""
+    """The grid has magnitudes, and each octet a byte of signs. A group's scale is an odd multiple of `d * unit`."""
 
     code_range = (2, 126)
     zero = 64
+    unit = 0.125
+
+    def scale_bits(self, group: int) -> Bits:
+        return _nibble("scales", group)
+
+    def scale(self, b: Block, group: int) -> Vec:
+        d = b.read("d") if self.unit == 1 else b.read("d") * self.unit
+        return _odd_multiple(d, b.number(self.scale_bits(group)))
 
     def sign_bits(self, octet: int) -> Bits:
         """Seven bits stand for eight with an even number of ones."""
@@ -65,7 +85,7 @@ class Signed(Gridded):
             if place.width == 7:
                 signs |= count_ones(signs) << 7
             signs >>= 4
-        magnitudes = np.resize(self._grid[0], 8)
+        magnitudes = np.resize(self.grid[0], 8)
         is_negative = spread_bits(signs) & EACH_BYTE
         return look_up([*(self.zero + magnitudes), *(self.zero - magnitudes)], ranks | (is_negative << 3))
 
@@ -94,8 +114,8 @@ class IQ2_XXS(Signed):
     def sign_bits(self, octet: int) -> Bits:
         return Bits("qs", octet // 4 * 2 + 1, 7 * (octet % 4), 7)
 
-    def scale(self, b: Block, group: int) -> Vec:
-        return _odd_multiple(b.read("d") * 0.125, b.number(Bits("qs", 2 * group + 1, 28, 4)))
+    def scale_bits(self, group: int) -> Bits:
+        return Bits("qs", 2 * group + 1, 28, 4)
 
 
 class IQ2_XS(Signed):
@@ -108,9 +128,6 @@ class IQ2_XS(Signed):
 
     def sign_bits(self, octet: int) -> Bits:
         return _in_short("qs", octet, 9, 7)
-
-    def scale(self, b: Block, group: int) -> Vec:
-        return _odd_multiple(b.read("d") * 0.125, b.number(_nibble("scales", group)))
 
 
 class IQ2_S(IQ2_XS):
@@ -128,6 +145,7 @@ class IQ3_XXS(Signed):
     id = 18
     block = layout(d="f2", qs="16u4", signs_and_scale="8u4")
     point_size = 4
+    unit = 0.25
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point)]
@@ -135,8 +153,8 @@ class IQ3_XXS(Signed):
     def sign_bits(self, octet: int) -> Bits:
         return Bits("signs_and_scale", octet // 4, 7 * (octet % 4), 7)
 
-    def scale(self, b: Block, group: int) -> Vec:
-        return _odd_multiple(b.read("d") * 0.25, b.number(Bits("signs_and_scale", group, 28, 4)))
+    def scale_bits(self, group: int) -> Bits:
+        return Bits("signs_and_scale", group, 28, 4)
 
 
 class IQ3_S(Signed):
@@ -145,15 +163,13 @@ class IQ3_S(Signed):
     code_range = (1, 31)
     zero = 16
     point_size = 4
+    unit = 1
 
     def point_bits(self, point: int) -> list[Bits]:
         return [in_byte("qs", point), Bits("qh", point // 32, point % 32, 1)]
 
     def sign_bits(self, octet: int) -> Bits:
         return in_byte("signs", octet)
-
-    def scale(self, b: Block, group: int) -> Vec:
-        return _odd_multiple(b.read("d"), b.number(_nibble("scales", group)))
 
 
 class IQ1_S(Gridded):

@@ -12,6 +12,16 @@ from qcandle.quant.format import Quantized
 from qcandle.quant.formats.k_quants import KQuant, planes
 from qcandle.quant.formats.linear import nibbles
 
+_FP4_MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)
+
+
+def _pick(x: Vec, levels: Sequence[int], choices: Sequence[int]) -> Vec:
+    """The choice that goes with the nearest level."""
+    picked = constant(choices[0], np.float32)
+    for (below, above), choice in zip(pairwise(levels), choices[1:], strict=True):
+        picked = where(x > (below + above) / 2, choice, picked)
+    return picked
+
 
 class Tabulated(Quantized):
     levels: tuple[int, ...]
@@ -32,16 +42,10 @@ class IQ4_NL(Tabulated):
     importance_floor = 0.8
 
     def nearest(self, x: Vec) -> Vec:
-        return self._pick(x, self.levels)
+        return _pick(x, self.levels, self.levels)
 
     def code_for(self, x: Vec) -> Vec:
-        return self._pick(x, range(16)).astype(np.int32)
-
-    def _pick(self, x: Vec, choices: Sequence[int]) -> Vec:
-        picked = constant(choices[0], np.float32)
-        for (below, above), choice in zip(pairwise(self.levels), choices[1:], strict=True):
-            picked = where(x > (below + above) / 2, choice, picked)
-        return picked
+        return _pick(x, self.levels, range(16)).astype(np.int32)
 
 
 class IQ4_XS(KQuant, IQ4_NL):
@@ -59,7 +63,15 @@ class FP4(Tabulated):
 
     code_range = (4, 28)
     zero = 16
-    levels = tuple(16 + sign * doubled for sign in (1, -1) for doubled in (0, 1, 2, 3, 4, 6, 8, 12))
+    levels = tuple(16 + sign * doubled for sign in (1, -1) for doubled in _FP4_MAGNITUDES)
+
+    def nearest(self, x: Vec) -> Vec:
+        magnitude = _pick(abs(x), _FP4_MAGNITUDES, _FP4_MAGNITUDES)
+        return where(x < 0.0, -magnitude, magnitude)
+
+    def code_for(self, x: Vec) -> Vec:
+        code = _pick(abs(x), _FP4_MAGNITUDES, range(8)).astype(np.int32)
+        return where((x < 0.0) & (code > 0), code + 8, code)
 
 
 class MXFP4(FP4):
@@ -69,7 +81,9 @@ class MXFP4(FP4):
     block = layout(e="u1", qs="4u4")
 
     def scale(self, b: Block, group: int) -> Vec:
-        e = b.read("e")
+        return self.scale_for(b.read("e"))
+
+    def scale_for(self, e: Vec) -> Vec:
         return where(e < 2, (e + 1) << 21, (e - 1) << 23).view(np.float32)
 
 

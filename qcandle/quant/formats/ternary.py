@@ -1,10 +1,14 @@
 """Weights that are -d, 0 or d."""
 
+from itertools import product
+from typing import Any
+
 import numpy as np
 
 from qcandle.kernels import target
+from qcandle.kernels.memory import View
 from qcandle.kernels.vector import Vec
-from qcandle.quant.block import Bits, Block, Index, layout
+from qcandle.quant.block import Bits, Block, BlockWriter, Index, layout
 from qcandle.quant.format import Quantized
 from qcandle.quant.formats.k_quants import planes
 
@@ -15,6 +19,7 @@ class TQ2_0(Quantized):
     columns = 256
     code_range = (0, 3)
     zero = 1
+    peak_steps = 1
 
     def code_bits(self, word: Index) -> list[Bits]:
         return [planes("qs", word, 2)]
@@ -49,6 +54,7 @@ class TQ1_0(Quantized):
     columns = 256
     code_range = (0, 2)
     zero = 1
+    peak_steps = 1
     _ELEMENTS = np.concatenate([np.tile(range(8), 5), np.tile(range(8, 12), 5), np.tile(12, 4)])
     _DIGITS = np.concatenate([np.repeat(range(5), 8), np.repeat(range(5), 4), range(4)])
 
@@ -59,6 +65,12 @@ class TQ1_0(Quantized):
             return _first_digits(packed, power) | (_first_digits(packed >> 8, power) << 8)
         fraction = packed.view(np.uint8) * (np.repeat(power, 4) if power.ndim else power)
         return ((fraction > 85).astype(np.uint8) + (fraction > 170).astype(np.uint8)).view(np.uint32)
+
+    def put_codes(self, out: BlockWriter, codes: View) -> None:
+        for element, byte in product(range(self.block["qs"].shape[0]), range(4)):
+            words = np.flatnonzero(element == self._ELEMENTS).tolist()
+            number: Any = sum(codes[4 * word + byte, :] * 3 ** int(4 - self._DIGITS[word]) for word in words)
+            out.put_number((number * 256 + 242) // 243, Bits("qs", element, 8 * byte, 8))  # of 3 ** 5, rounded up
 
 
 class Q1_0(Quantized):
