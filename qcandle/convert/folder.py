@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from qcandle.convert import layout, rerankers
+from qcandle.convert.card import card_metadata
 from qcandle.convert.drafts import with_draft_layers
 from qcandle.convert.families import text_config, translate
 from qcandle.convert.modules import casing, check_attention, check_other_steps, pooled, read_modules
@@ -18,6 +19,7 @@ from qcandle.errors import FormatError, MissingError, QcandleError, access_error
 from qcandle.files.model_file import ModelFile
 from qcandle.quant.formats import named
 from qcandle.tensor.qtensor import Deferred, QTensor, from_array
+from qcandle.text.special_tokens import IGNORES_NAME, is_named_as_phi3
 from qcandle.text.vocabulary import PREFIX
 
 SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
@@ -72,9 +74,12 @@ def _converted(folder: Path) -> ModelFile:
     predicts_tokens = translation.is_causal and not modules.pooling and "cls.output.weight" not in weights
     weights = _with_both_ends(weights, needs_head=predicts_tokens and not is_tied)
 
-    metadata = translation.metadata() | _sampling_defaults(generation)
+    card = card_metadata(folder, {name: weight.shape for name, weight in weights.items()})
+    metadata = translation.metadata() | card | _sampling_defaults(generation)
     size = weights["token_embd.weight"].shape[0]
     metadata |= vocabulary_metadata(folder, size, config, generation, is_gemma4=translation.architecture == "gemma4")
+    if is_named_as_phi3(metadata):
+        metadata[IGNORES_NAME] = True
     if modules.pooling:
         check_other_steps(folder)
         metadata |= casing(folder, is_word_piece=metadata[PREFIX + "model"] == "bert")

@@ -131,13 +131,13 @@ def _cached(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """Only the repository's whole listing shows that a tag is ambiguous, or that a file is still to come."""
     if name.selector and (snapshot / name.selector).is_file() and name.selector.lower().endswith(".gguf"):
         return _if_complete(name, snapshot, [name.selector], choose)
-    return _if_complete(name, snapshot, kept_listing(snapshot), choose)
+    return _if_complete(name, snapshot, set(kept_listing(snapshot)) - {layout.CARD}, choose)  # it runs without one
 
 
 def _best_at_hand(name: HubName, snapshot: Path, choose: Chooser) -> Path | None:
     """When the hub cannot be asked."""
     if listing := kept_listing(snapshot):  # this file nearly always repeats what the tokenizer's others say
-        return _if_complete(name, snapshot, set(listing) - {"added_tokens.json"}, choose)
+        return _if_complete(name, snapshot, set(listing) - {"added_tokens.json", layout.CARD}, choose)
     if name.selector and not TYPE_TAG.fullmatch(name.selector):  # it could be the end of another, as in I-Compact
         return None
     files = present(snapshot)

@@ -8,6 +8,7 @@ from qcandle.convert.settings import Settings
 from qcandle.errors import FormatError
 
 CONFIG = "config.json"
+CARD = "README.md"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"  # this and the next three are PEFT's
@@ -23,7 +24,7 @@ _MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors)")
 _DESCRIPTIONS = (
     *(CONFIG, "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *(*TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *(MODULES, INPUT_SETTINGS, PROMPTS),
+    *(MODULES, INPUT_SETTINGS, PROMPTS, CARD),
 )
 
 
@@ -41,7 +42,7 @@ def named_files(files: Collection[str]) -> list[str]:
 
 
 def source_files(folder: Path) -> list[Path]:
-    """All that a conversion depends on, but for its `title`."""
+    """All that a conversion depends on."""
     listing = [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("[0-9]*/*"))]
     return [folder / file for file in named_files(listing) + weight_files(folder)]
 
@@ -57,9 +58,15 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(files))
 
 
+def repository_name(folder: Path) -> str:
+    """In the hub's cache, a revision's folder is models--OWNER--NAME/snapshots/COMMIT."""
+    folder = folder.resolve()
+    return folder.parent.parent.name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+
+
 def title(folder: Path) -> str:
     """The first word of the README's first heading, or nothing."""
-    readme = folder / "README.md"
+    readme = folder / CARD
     heading = readme.is_file() and re.search(r"^# (\S+)", readme.read_text("utf-8", "replace"), re.MULTILINE)
     return heading[1] if heading else ""
 

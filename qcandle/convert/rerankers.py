@@ -28,8 +28,7 @@ _PROMPT = (  # the one that they were trained on
 
 def is_reranker(folder: Path, config: Settings, modules: Modules) -> bool:
     """Their config is a chat model's, so only a name tells: the folder's, the hub's, or the title of the README."""
-    repository = folder.parent.parent if folder.parent.name == "snapshots" else folder
-    names = [repository.name, config.get("_name_or_path", str, ""), layout.title(folder)]
+    names = [layout.repository_name(folder), config.get("_name_or_path", str, ""), layout.title(folder)]
     is_named = config.values["model_type"] == "qwen3" and any(_NAME in name.lower() for name in names)
     if modules.logit_score and not is_named:
         reason = f"the prompt of the LogitScore in {layout.MODULES} is known only for Qwen3-Reranker"

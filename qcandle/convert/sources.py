@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from qcandle.progress import Progress
 from qcandle.storage import cache_folder, replacing
 
 Source = str | os.PathLike[str]
-_CONVERSION_VERSION = 7  # raise it when the same folder must give another file
+_CONVERSION_VERSION = 8  # raise it when the same folder must give another file
 _USUAL = "usual"  # this and the next stand in place of a recipe's name
 _ORIGINAL = "original"
 
@@ -43,11 +44,18 @@ def _locate(
     return path, None
 
 
+def locate(source: Source, progress: Progress, *, original: bool = False) -> Path:
+    """A file or a folder of safetensors. Of several GGUF files, `original` takes the most precise."""
+    return _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)[0]
+
+
 def open_source(source: Source, progress: Progress, *, original: bool = False) -> model_file.ModelFile:
-    """As it is: a folder's weights keep their precision. Of several GGUF files, `original` takes the most precise."""
-    path, _ = _locate(source, progress, ORIGINAL_TAGS if original else USUAL_TAGS)
+    """As it is: a folder's weights keep their precision."""
+    path = locate(source, progress, original=original)
     if not os.path.isdir(path):
         return model_file.open(path)
+    if layout.CARD in hub.kept_listing(path) and not (path / layout.CARD).exists():
+        warnings.warn(f"the licence is left out until `qcandle pull {source}` has fetched the card", stacklevel=2)
     from qcandle.convert.folder import open_folder
 
     return open_folder(path)
@@ -84,10 +92,9 @@ def _converted(folder: Path, recipe: str | None, progress: Progress, threads: in
     try:
         inputs = layout.source_files(folder)
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in inputs if path.exists()]
-        title = layout.title(folder)
     except OSError as error:
         raise access_error("read", folder, error) from None
-    key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps, title)).encode()).hexdigest()[:16]
+    key = hashlib.sha256(ascii((_CONVERSION_VERSION, folder, stamps)).encode()).hexdigest()[:16]
     target = conversions_folder() / f"{key}-{recipe or _ORIGINAL}.gguf"
     if not os.path.exists(target):
         from qcandle.convert.folder import open_folder

@@ -13,6 +13,12 @@ SPACES = _ASCII_SPACES + "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".joi
 _WORD_CHARACTER = re.compile(r"\w")
 _FEW = 8
 _MAX_BRANCHING_DEPTH = 32
+IGNORES_NAME = OWN_PREFIX + "ignores_name"  # the file's own flags say which tokens strip spaces
+
+
+def is_named_as_phi3(metadata: Mapping[str, Any]) -> bool:
+    """Then llama.cpp's control tokens strip the spaces after them."""
+    return bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
 
 
 class Edges(NamedTuple):
@@ -28,7 +34,7 @@ class Edges(NamedTuple):
             return listed(metadata, f"{flag}_token_ids", {int}, [], prefix=OWN_PREFIX)
 
         after = dict.fromkeys(marked("rstrip"), SPACES)
-        if re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE):  # llama.cpp goes by the name too
+        if is_named_as_phi3(metadata) and not metadata.get(IGNORES_NAME):
             tokens = vocabulary.added | vocabulary.controls
             exempt = ("<unk>", "<s>", "<|endoftext|>")
             after |= {token: _ASCII_SPACES for text, token in tokens.items() if text not in exempt}

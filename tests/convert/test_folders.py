@@ -80,3 +80,32 @@ def test_a_broken_folder_is_explained(tmp_path, conversions, name, content, sayi
     with pytest.raises(QcandleError, match=saying):
         qcandle.load(tmp_path / "hf")
     assert not list(conversions.glob("*"))
+
+
+CARD = """---
+license: apache-2.0
+base_model: me/Tiny-Base
+version: 1.0
+language: [en, no]
+---
+# Hello
+"""
+
+
+def test_a_converted_file_says_what_its_repository_says(tmp_path):
+    write_checkpoint(folder := tmp_path / "Tiny-Chat")
+    (folder / "generation_config.json").write_text('{"temperature": 0.5, "top_k": 20}')
+    (folder / "README.md").write_text(CARD, encoding="utf-8")
+    found = qcandle.load(folder).metadata
+    keys = ("name", "size_label", "license", "base_model.count", "base_model.0.name", "sampling.temp", "sampling.top_k")
+    assert [found[f"general.{key}"] for key in keys] == ["Tiny Chat", "174K", "apache-2.0", 1, "Tiny Base", 0.5, 20]
+    assert found["general.base_model.0.repo_url"].endswith("/me/Tiny-Base")
+
+    (folder / "README.md").write_text("---\nlicense: [unclosed\n---\n")
+    with pytest.warns(UserWarning, match="README.md cannot be read"):
+        assert qcandle.load(folder).metadata["general.name"] == "Tiny Chat"
+
+
+def test_a_folders_name_does_not_change_its_tokens(tmp_path):
+    write_checkpoint(folder := tmp_path / "phi3-tuned")
+    assert qcandle.load(folder).tokenizer.encode("<|im_end|>\n hi", parse_special=True)[-4:] == list(b"\n hi")
