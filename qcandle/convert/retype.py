@@ -67,6 +67,12 @@ def retyped(
     return {name: deferred(name, source) for name, source in tensors.items()}
 
 
+def described(metadata: Mapping[str, Any], recipe: str) -> dict[str, Any]:
+    """What an earlier quantizer said of its importance matrix no longer holds."""
+    kept = {key: value for key, value in metadata.items() if not key.startswith("quantize.imatrix.")}
+    return kept | {"general.file_type": FILE_TYPES[recipe], "general.quantization_version": 2}
+
+
 def quantized(
     file: ModelFile,
     recipe: str,
@@ -74,11 +80,7 @@ def quantized(
     progress: Progress,
     threads: int | None = None,
     overrides: Sequence[tuple[re.Pattern[str], GgmlDType]] = (),
-    importance: Importance | None = None,
 ) -> tuple[dict[str, QTensor], dict[str, Any]]:
     """The tensors and metadata to save."""
-    types = choose_types(recipe, file.tensors, file.metadata, overrides=overrides, has_importance=bool(importance))
-    if importance and not importance.keys() & types.keys():
-        raise InputError("the importance matrix is for another model: it names none of these tensors")
-    metadata = {**file.metadata, "general.file_type": FILE_TYPES[recipe], "general.quantization_version": 2}
-    return retyped(file.tensors, types, progress=progress, threads=threads, importance=importance), metadata
+    types = choose_types(recipe, file.tensors, file.metadata, overrides=overrides)
+    return retyped(file.tensors, types, progress=progress, threads=threads), described(file.metadata, recipe)

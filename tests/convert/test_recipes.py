@@ -17,8 +17,10 @@ SHAPES = {  # variant, width, heads
     "fused": ("phi3", 256, 4),
     "tied, unusual tensors": ("qwen2", 256, 8),
     "experts": ("qwen3moe", 256, 4),
+    "eight experts": ("mixtral", 256, 4),
     "eighty layers": ("qwen3", 256, 4),
 }
+WITH_IMPORTANCE = ("Q2_K_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS")  # llama.cpp insists
 ONCE = "per_layer_token_embd per_layer_model_proj position_embd token_types cls cls.output dense_2"
 IN_RECURRENT_LAYERS = "attn_qkv_gate ssm_conv1d ssm_norm ssm_out attn_k_b inp_gate"
 
@@ -34,6 +36,7 @@ def with_unusual_tensors(tensors):
 def contents(shape):
     variant, width, heads = SHAPES[shape]
     keys = {"block_count": 17, "embedding_length": width, "feed_forward_length": 256, "attention.head_count": heads}
+    keys |= {"expert_count": 8} if "eight " in shape else {}
     metadata, tensors = tiny.contents(variant, **keys)
     if "unusual" in shape:
         tensors = with_unusual_tensors(tensors)
@@ -56,9 +59,12 @@ def test_recipes_choose_llama_cpps_types(shape):
     expected = json.loads(Path(__file__).with_name("recipes.json").read_text())[shape]
     metadata, tensors = contents(shape)
     stored = {name: from_array(tensor) for name, tensor in tensors.items()}
-    del expected["Q2_K_S"]  # llama.cpp makes it only with an importance matrix
     kept = {name: "F32" for name, tensor in tensors.items() if tensor.ndim > 1}
-    assert {recipe: signature(kept | choose_types(recipe, stored, metadata)) for recipe in expected} == expected
+    found = {
+        recipe: choose_types(recipe, stored, metadata, has_importance=recipe in WITH_IMPORTANCE)
+        for recipe in FILE_TYPES
+    }
+    assert {recipe: signature(kept | types) for recipe, types in found.items()} == expected
 
 
 if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and PYTHONPATH=tests
@@ -66,17 +72,20 @@ if __name__ == "__main__":  # remakes recipes.json; needs llama-cpp-python, and 
 
     import llama_cpp
 
-    def llama_cpps(folder, shape, file_type):
+    def llama_cpps(folder, shape, recipe):
+        metadata, tensors = contents(shape)
+        source = tiny.write(f"{folder}/in", metadata, {name: 0 * tensor for name, tensor in tensors.items()})
         settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype, source = file_type, tiny.write(f"{folder}/in", *contents(shape))
+        settings.ftype = FILE_TYPES[recipe]
+        ones = np.ctypeslib.as_ctypes(np.ones(1 << 16, "f4"))
+        entries = [(name.encode(), ones, t.size // t.shape[-2]) for name, t in tensors.items() if t.ndim > 1]
+        importance = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+        settings.imatrix = importance if recipe in WITH_IMPORTANCE else None
         if llama_cpp.llama_model_quantize(source.encode(), f"{folder}/out".encode(), settings):
             return None
         with qcandle.open(f"{folder}/out") as file:  # gguf-py lacks Q2_0
             return signature({name: t.dtype.name for name, t in file.tensors.items() if len(t.shape) > 1})
 
     with tempfile.TemporaryDirectory() as scratch:
-        found = {
-            shape: {recipe: llama_cpps(scratch, shape, number) for recipe, number in FILE_TYPES.items()}
-            for shape in SHAPES
-        }
+        found = {shape: {recipe: llama_cpps(scratch, shape, recipe) for recipe in FILE_TYPES} for shape in SHAPES}
     Path(__file__).with_name("recipes.json").write_text(json.dumps(found, indent=1) + "\n")
