@@ -35,6 +35,7 @@ class Decoder:
         for index in range(len(config.layers)):
             layer_inputs.append(x)
             x = self._block(x, weights.within(f"blk.{index}"), index)
+        self.layer_inputs = layer_inputs
         self.results = self._results(layer_inputs, x, weights)
 
         _refuse_unused([name for name in tensors if name not in taken], config)

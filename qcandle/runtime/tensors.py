@@ -44,6 +44,11 @@ def runnable_tensors(stored: Mapping[str, QTensor], config: Config) -> dict[str,
     return _with_stacked_experts(tensors)
 
 
+def names_when_run(name: str) -> list[str]:
+    """Of a stored matrix whose rows are kept as they are."""
+    return [name.replace("gate_up", part) for part in ("gate", "up")] if ".ffn_gate_up_exps." in name else [name]
+
+
 def _as_vector(tensor: QTensor) -> QTensor:
     return Deferred(named("F32"), (prod(tensor.shape),), lambda: from_array(tensor.dequantize().ravel()))
 

@@ -60,7 +60,10 @@ class CpuProgram:
         recording.inputs.fill(readings)
         recording.plan.run(recording.inputs.sizes)
         rows = sum(reading.outputs for reading in readings)
-        outputs = [_copied(output[:rows]) for output in recording.outputs]
+        values = self._results[result]
+        outputs = [
+            _copied(out[: rows * v.extent.rows_per_token]) for v, out in zip(values, recording.outputs, strict=True)
+        ]
         self._idle[shape] = recording
         return outputs
 
