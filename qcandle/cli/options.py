@@ -96,14 +96,19 @@ class Loading:
         str, Option(metavar="TYPE", parser=str.upper, help="Of keys and values: F16, or Q8_0 for half the memory.")
     ] = "F16"
 
+    def check(self) -> None:
+        """A mistyped name should not cost a download."""
+        from qcandle.devices import cache_type_named, device_named
+
+        device_named(self.device)
+        cache_type_named(self.cache_type, self.device)
+
     def load(self, source: str | Path, progress: Progress, draft: str | None = None) -> "qcandle.Model":
         from qcandle.convert.adapters import locate_adapters
         from qcandle.convert.sources import resolve
         from qcandle.cores import thread_count
-        from qcandle.devices import cache_type_named, device_named
 
-        device_named(self.device)  # a mistyped name should not cost a download
-        cache_type_named(self.cache_type, self.device)
+        self.check()
         adapters = adapter_scales(self.lora)
         locate_adapters(adapters, progress)
         path = resolve(source, progress, thread_count(self.threads))

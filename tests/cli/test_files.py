@@ -1,5 +1,6 @@
 import json
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 from support import raw_files, references, talker, tiny
 from support.checkpoints import write_checkpoint
+from support.packages import imported
 from support.processes import fails, run
 
 import qcandle
@@ -130,6 +132,32 @@ def test_edit_keeps_types_and_tensors(tmp_path):
     assert [tensor.data.tobytes() for tensor in tensors_of(path).values()] == [raw for *_, raw in raw_files.TENSORS]
     fails("edit", path, path, "-q", "--set", "a.byte=300", saying="a.byte")
     fails("edit", path, path, "--remove", "typo", saying="'typo'")
+
+
+def test_several_models_are_compared_with_one_baseline(talker_path, tmp_path):
+    metadata, weights = talker.contents()
+    exact, coarse = (
+        tiny.write(tmp_path / name, metadata, weights, kind) for name, kind in (("f32", "F32"), ("a|b", "Q4_0"))
+    )
+    ids = np.random.default_rng(0).integers(65, 91, 200).tolist()
+    (tmp_path / "text").write_bytes(bytes(ids))
+    command = ("perplexity", talker_path, coarse, tmp_path / "text", "--window", 200, "--against", exact)
+    found = json.loads(run(*command, "--json").stdout)
+    truth = references.llama_states(metadata, weights, ids)[1][100:-1]
+    for row, path in zip(found["models"], (talker_path, coarse), strict=True):
+        each = references.divergences(truth, qcandle.load(path).context().feed(ids, all_logits=True)[100:-1])
+        expected = [each.mean(), np.median(each), np.percentile(each, 99), Path(path).stat().st_size]
+        assert [row[key] for key in ("kl_divergence", "kl_median", "kl_99th_percentile", "bytes")] == pytest.approx(
+            expected, rel=0.05
+        )
+    assert (found["baseline"]["bits_per_weight"], round(found["models"][1]["bits_per_weight"], 1)) == (32, 4.6)
+
+    imported("matplotlib")
+    lines = run(*command, "--plot", tmp_path / "kl.svg").stdout.splitlines()
+    assert [line.split(" | ")[0] for line in lines] == ["| Model", "| ---", "| f32", "| talker.gguf", "| a\\|b"]
+    assert f"{found['models'][1]['kl_divergence']:.5f}" in lines[-1]
+    assert "<!-- talker -->" in (tmp_path / "kl.svg").read_text(encoding="utf-8")
+    fails("perplexity", exact, tmp_path / "text", "--plot", "kl.png", status=2, saying="needs --against")
 
 
 def test_perplexity_scores_the_second_half_of_each_window(talker_path, tmp_path):

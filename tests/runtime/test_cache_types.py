@@ -17,7 +17,7 @@ from qcandle.backends.cpu.program import CpuProgram
 from qcandle.backends.interface import Reading, Settings
 from qcandle.cli.main import app
 from qcandle.errors import InputError
-from qcandle.generation.perplexity import perplexity
+from qcandle.generation.perplexity import cut_into_windows, perplexity, scored_rows
 from qcandle.graph.operations import Attend, Heads, MemorySlot, Remember
 from qcandle.kernels import compiler, target
 from qcandle.kernels.kernel import kernel
@@ -137,7 +137,9 @@ def test_batch_notices_the_flag_but_not_its_default(talker_path, tmp_path):
 def test_a_real_model_has_half_the_cache_and_hardly_changes(smol, project):
     models = [qcandle.load(f"{smol}:F32", cache_type=name) for name in ("Q8_0", "F16")]
     ids = models[0].tokenizer.encode((project / "docs/architecture.md").read_text(encoding="utf-8"))[:512]
-    assert 0 < perplexity([model.context for model in models], ids, [], 512, silent).kl_divergence < 0.001
+    windows = cut_into_windows(ids, [], 512)
+    rounded, exact = (scored_rows(model.context, windows, "logits", silent) for model in models)
+    assert 0 < perplexity(rounded, windows, exact).kl_divergence < 0.001
     contexts = [model.context() for model in models]
     for context in contexts:
         context.feed(ids[:9])
