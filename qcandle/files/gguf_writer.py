@@ -104,6 +104,19 @@ def _write(file: BinaryIO, tensors: Tensors, entries: list[bytes], alignment: in
     file.write(bytes(shortfall(file.tell(), alignment)))
 
 
+def header_bytes(tensors: Mapping[str, QTensor], metadata: Mapping[str, Any]) -> int:
+    """Of one whole file, up to its first tensor."""
+    entries = _entries({key: value for key, value in metadata.items() if key not in shards.KEYS})
+    descriptions = [_description(name, tensor, 0) for name, tensor in tensors.items()]
+    size = len(MAGIC) + struct.calcsize(_COUNTS) + sum(map(len, entries + descriptions))
+    return round_up(size, int(metadata.get("general.alignment", DEFAULT_ALIGNMENT)))
+
+
+def file_bytes(tensors: Mapping[str, QTensor], metadata: Mapping[str, Any]) -> int:
+    alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    return header_bytes(tensors, metadata) + sum(round_up(tensor.nbytes, alignment) for tensor in tensors.values())
+
+
 def _shard_entries(entries: list[bytes], index: int, count: int, tensor_count: int, alignment: int) -> list[bytes]:
     """The first shard has the model's metadata."""
     own = _entries(dict(zip(shards.KEYS, (index, count, tensor_count), strict=True)))
