@@ -19,6 +19,8 @@ _STAGES = {
     "score": "scoring",
     "answer": "answering",
     "measure": "measuring",
+    "read": "reading the text",
+    "round": "rounding by the text",
 }
 _LONG_PROMPT = 256  # tokens
 

@@ -19,6 +19,7 @@ from qcandle.cli import (
     library,
     options,
     perplexity,
+    quantize,
     rewrite,
     run,
     serve,
@@ -35,7 +36,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _USING = (run.run, chat.chat, serve.serve, batch.batch, embed.embed, perplexity.perplexity, bench.bench, train.train)
-for command in (*_USING, inspect.inspect, tokenize.tokenize, rewrite.quantize, rewrite.dequantize, rewrite.edit):
+_WRITING = (quantize.imatrix, quantize.quantize, rewrite.dequantize, rewrite.edit)
+for command in (*_USING, inspect.inspect, tokenize.tokenize, *_WRITING):
     app.command()(options.flattened(command))
 app.command()(library.pull)
 app.command("list")(library.list_models)
@@ -57,7 +59,7 @@ def _common(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # only merging uses BLAS, whose idle threads spin at import
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin at import, and calibration has its own
     warnings.showwarning = lambda message, *_, **__: console.notice(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

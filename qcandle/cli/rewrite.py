@@ -1,4 +1,4 @@
-"""`qcandle quantize`, `dequantize` and `edit`: the commands that write a file."""
+"""`qcandle dequantize` and `edit`, and what they share with the other commands that write a file."""
 
 import os
 import re
@@ -20,72 +20,20 @@ ShardSize = Annotated[str | None, Option("--split-size", help="Write shards of a
 _ROW_ORDER = "names and row order are GGUF's: a Llama's query and key rows are permuted from the published ones"
 
 
-def _bytes(size: str | None) -> int | None:
+def byte_count(size: str | None, flag: str) -> int | None:
     if size is None:
         return None
-    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMG]?)B?", size.upper())):
-        raise BadParameter(f"--split-size takes a size such as 500M or 4G, not {size!r}")
-    return int(float(parts[1]) * 1000 ** " KMG".index(parts[2] or " "))
+    if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMG])(I)?)?B?", size.upper())):
+        raise BadParameter(f"{flag} takes a size such as 500M or 4G, not {size!r}")
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " KMG".index(parts[2] or " "))
 
 
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise BadParameter(f"{text!r} is no regular expression: {error}") from None
-
-
-def _report(paths: list[Path], quiet: bool) -> None:
+def report(paths: list[Path], quiet: bool) -> None:
     if quiet:
         return
     for path in paths:
         files = [file for file in path.rglob("*") if file.is_file()] if path.is_dir() else [path]
         console.notice(f"wrote {path} ({console.size(sum(file.stat().st_size for file in files))})")
-
-
-def quantize(
-    source: options.Model,
-    out: Out,
-    type: Annotated[str, Option(help="One of llama.cpp's recipes, such as Q8_0, Q5_K_M or IQ4_XS.")] = "Q4_K_M",
-    tensor_type: Annotated[
-        list[str] | None, Option(metavar="PATTERN=TYPE", help="For tensors whose names hold this regular expression.")
-    ] = None,
-    imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
-    lora: options.Lora = None,
-    split_size: ShardSize = None,
-    threads: options.Threads = None,
-    quiet: options.Quiet = False,
-) -> None:
-    """Write a model as a quantized GGUF file, with any adapters merged into it."""
-    from qcandle.convert.adapters import locate_adapters
-    from qcandle.convert.merge import merged
-    from qcandle.convert.recipes import is_weight_matrix, recipe_named
-    from qcandle.convert.retype import quantized
-    from qcandle.convert.sources import open_source
-    from qcandle.files.imatrix import read_imatrix
-    from qcandle.quant.format import Quantized
-    from qcandle.quant.formats import writable
-
-    recipe = recipe_named(type)
-    limit = _bytes(split_size)
-    importance = read_imatrix(imatrix) if imatrix else None
-    overrides = [(_pattern(text), writable(name)) for text, name in settings.pairs(tensor_type, "--tensor-type")]
-    with console.Reporter(quiet=quiet) as progress:
-        adapters = locate_adapters(options.adapter_scales(lora), progress)
-        base = open_source(source, progress, original=True)
-        file = merged(base, adapters)
-        progress.clear()
-        for pattern, _ in overrides:
-            if not any(pattern.search(name) and is_weight_matrix(name, t) for name, t in file.tensors.items()):
-                raise InputError(f"no weight matrix has {pattern.pattern!r} in its name")
-        tensors, metadata = quantized(
-            file, recipe, progress=progress, threads=threads, overrides=overrides, importance=importance
-        )
-        if kinds := sorted({t.dtype.name for t in base.tensors.values() if isinstance(t.dtype, Quantized)}):
-            action = "merging or changing a type" if lora else "changing a type"
-            console.notice(f"warning: the source is already quantized ({', '.join(kinds)}); {action} adds to its error")
-        written = qcandle.save(out, tensors, metadata, max_shard_bytes=limit)
-    _report(written, quiet)
 
 
 def _means_folder(out: str) -> bool:
@@ -146,7 +94,7 @@ def dequantize(
         save(path, file, type.upper(), progress, threads)
     if not (quiet or is_folder):
         console.notice(f"note: {_ROW_ORDER}; write a folder for transformers")
-    _report([path], quiet)
+    report([path], quiet)
 
 
 def edit(
@@ -170,6 +118,9 @@ def edit(
         kept = {key: value for key, value in file.metadata.items() if key not in (remove or [])}
         metadata = kept | settings.metadata_changes(kept, set_, chat_template)
         written = qcandle.save(
-            out, retyped(file.tensors, {}, progress=progress), metadata, max_shard_bytes=_bytes(split_size)
+            out,
+            retyped(file.tensors, {}, progress=progress),
+            metadata,
+            max_shard_bytes=byte_count(split_size, "--split-size"),
         )
-    _report(written, quiet)
+    report(written, quiet)
