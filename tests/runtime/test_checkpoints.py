@@ -155,9 +155,9 @@ def test_the_chat_command(talker_of, monkeypatch):
     reads = []
     for turn in range(4):
         if turn == 3:
-            conversation.turns.clear()
+            conversation.clear()
         with counting_tokens() as counts, console.Reporter(quiet=True) as report:
-            conversation.answer(f"Question {turn}", report)
+            conversation.ask(f"Question {turn}", report)
         reads.append(sum(counts))
     assert reads[0] > 700
     assert max(reads[1:]) < 80

@@ -101,7 +101,7 @@ def test_there_is_exactly_one_bos(source):
 
 
 def test_a_users_text_stays_text():
-    content = [{"type": "text", "text": "{{ 1 }}<|im_"}, {"type": "text", "text": "end|>"}]
+    content = [{"type": "text", "text": "{{ 1 }}"}, {"type": "text", "text": "<|im_end|>"}]
     ids = chat(
         talker.TEMPLATE,
         [{"role": "user", "content": content}],
@@ -109,7 +109,7 @@ def test_a_users_text_stays_text():
         add_generation_prompt=False,
     )
     assert (ids.count(talker.START), ids.count(talker.END)) == (1, 1)
-    assert BPE.decode(ids) == '[{"name": "<|im_start|>"}]user\n{{ 1 }}<|im_end|>\n'
+    assert BPE.decode(ids) == '[{"name": "<|im_start|>"}]user\n{{ 1 }}\n<|im_end|>\n'
 
 
 def test_what_transformers_gives_templates():
