@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from qcandle.errors import InputError, QcandleError
 from qcandle.generation.batching import PARALLEL, run_all
-from qcandle.generation.options import FOR_MESSAGES, Options
+from qcandle.generation.options import Options, for_plain_prompt
 from qcandle.model import load
 
 
@@ -41,8 +41,7 @@ class Generate:
         self._chat = chat
         self._parallel = parallel
         self._options = options
-        for_any_prompt: Any = {key: value for key, value in options.items() if key not in FOR_MESSAGES}
-        self._model._request([0], for_any_prompt)  # a bad option is the job's error, not every row's
+        self._model._request([0], for_plain_prompt(options))  # a bad option is the job's error, not every row's
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         if self._column not in batch:

@@ -59,6 +59,7 @@ def batch(
     from qcandle.convert.sources import resolve
     from qcandle.cores import thread_count
     from qcandle.generation.batching import run_all
+    from qcandle.generation.options import for_plain_prompt
 
     lines = json_lines.read_lines(source)
     if out.exists() and out.samefile(source):
@@ -94,15 +95,7 @@ def batch(
         loaded = loading.load(path, progress, draft)
         # A bad flag is the run's error, not every line's.
         loaded._prepared(options.as_prompt(loaded, "?", system, raw), defaults)
-        loaded._request(
-            [0],
-            defaults
-            | {
-                "context": loaded.context(max_length=context_length),
-                "reasoning_effort": None,
-                "max_reasoning_tokens": None,
-            },
-        )
+        loaded._request([0], for_plain_prompt(defaults) | {"context": loaded.context(max_length=context_length)})
         read: dict[str, Any] = {"system": system, "raw": raw or None, "context_length": context_length}
         read |= {"json_schema": defaults["json_schema"], "grammar": defaults["grammar"]}
         read["chat_template"] = loading.chat_template and loaded.tokenizer.chat_template

@@ -1,7 +1,7 @@
 """The keyword arguments of `generate` and `stream`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,3 +49,8 @@ class Options(TypedDict, total=False):
     grammar: str | None
     regex: str | None
     speculate: bool | None
+
+
+def for_plain_prompt(options: Options) -> Options:
+    """Without those for messages, so that the rest can be tried on any prompt."""
+    return cast(Options, {key: value for key, value in options.items() if key not in FOR_MESSAGES})

@@ -30,15 +30,11 @@ class Conversation:
 
     def rehearse(self) -> None:
         """Compile all that an answer may need, so that none pauses for it. This also tries the settings."""
+        from qcandle.generation.options import for_plain_prompt
+
         self._context._rehearse()
         self._model._prepared([_GREETING], self._options)
-        plain: Options = {
-            **self._options,
-            "max_tokens": 1,
-            "context": None,
-            "reasoning_effort": None,
-            "max_reasoning_tokens": None,
-        }
+        plain: Options = {**for_plain_prompt(self._options), "max_tokens": 1, "context": None}
         self._model.generate([0], **plain)
 
     def _with_system(self, turns: list[Message]) -> list[Message]:
