@@ -1,9 +1,8 @@
 """A text as windows of ids."""
 
 from qcandle.calibration.parts import CutModel
-from qcandle.errors import InputError
 from qcandle.files.model_file import ModelFile
-from qcandle.generation.perplexity import cut_into_windows
+from qcandle.generation.perplexity import check_window, cut_into_windows
 from qcandle.text.tokenizer import Tokenizer, checked_ids
 
 USUAL_WINDOW = 512
@@ -14,8 +13,8 @@ def windows_of(
 ) -> list[list[int]]:
     """As llama.cpp cuts it: what does not fill a window is left out."""
     longest = model.config.context_length
-    if window and window > longest:
-        raise InputError(f"a window has {window} tokens, but the context holds {longest}; lower --window")
+    window = window or min(USUAL_WINDOW, longest)
+    check_window(window, longest)
     tokenizer = Tokenizer(file.metadata)
     ids = checked_ids(tokenizer.encode(text, parse_special=parse_special), model.vocabulary_size)
-    return cut_into_windows(ids, tokenizer._opening, window or min(USUAL_WINDOW, longest))[:most]
+    return cut_into_windows(ids, tokenizer._opening, window)[:most]

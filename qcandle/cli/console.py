@@ -69,6 +69,11 @@ def read_text(path: str | Path, *, newline: str | None = None) -> str:
         raise InputError(f"{'standard input' if is_input else path} is not UTF-8 text; save it as UTF-8") from None
 
 
+def read_corpus(path: str) -> str:
+    """As llama.cpp reads a text to measure on: with its own line ends, less the last."""
+    return read_text(path, newline="").removesuffix("\n")
+
+
 class Reporter:
     """A progress callback: a bar on a terminal, and elsewhere a line when a stage first begins."""
 

@@ -29,13 +29,10 @@ class _Scoring:
         self._baselines_windows: list[list[int]] = []
 
     def _windows(self, model: "qcandle.Model") -> list[list[int]]:
-        from qcandle.generation.perplexity import cut_into_windows
+        from qcandle.generation.perplexity import check_window, cut_into_windows
 
         model._check_generates()
-        if self._window > model.context_length:
-            raise InputError(
-                f"a window has {self._window} tokens, but the context holds {model.context_length}; lower --window"
-            )
+        check_window(self._window, model.context_length)
         ids = model.tokenizer.encode(self._words)
         return cut_into_windows(ids, model.tokenizer._opening, self._window)[: self._most]
 
@@ -95,7 +92,7 @@ def perplexity(
     if plot:
         comparison.check_plot(plot, has_baseline=against is not None)
     loading.check()
-    words = console.read_text(text, newline="").removesuffix("\n")
+    words = console.read_corpus(text)
     threads = thread_count(loading.threads)
     with console.Reporter(quiet=quiet) as progress:
         paths = [resolve(name, progress, threads) for name in models]

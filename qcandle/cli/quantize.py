@@ -35,10 +35,6 @@ class Reading:
         return model, windows_of(words, file, model, self.window, self.windows, parse_special=self.parse_special)
 
 
-def _words(path: str) -> str:
-    return console.read_text(path, newline="").removesuffix("\n")
-
-
 def _warn(warnings: Any) -> None:
     for warning in warnings:
         console.notice(f"warning: {warning}")
@@ -67,7 +63,7 @@ def imatrix(
     from qcandle.files.imatrix import write_imatrix
 
     check_replaceable(out)
-    words = _words(text)
+    words = console.read_corpus(text)
     with console.Reporter(quiet=quiet) as progress:
         path = locate(model, progress, original=True)
         _check_apart(out, text, *(source_files(path) if path.is_dir() else model_files(path)))
@@ -186,7 +182,7 @@ def quantize(
     limit = rewrite.byte_count(split_size, "--split-size")
     most_bytes = rewrite.byte_count(size, "--size")
     importance = read_imatrix(imatrix) if imatrix else None
-    words = None if calibrate is None else _words(calibrate)
+    words = None if calibrate is None else console.read_corpus(calibrate)
     overrides = [(_pattern(text), writable(name)) for text, name in settings.pairs(tensor_type, "--tensor-type")]
     with console.Reporter(quiet=quiet) as progress:
         adapters = locate_adapters(options.adapter_scales(lora), progress)

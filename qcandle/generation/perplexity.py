@@ -29,6 +29,11 @@ class Perplexity:
     top_token_agreement: float | None = None
 
 
+def check_window(window: int, context_length: int) -> None:
+    if window > context_length:
+        raise InputError(f"a window has {window} tokens, but the context holds {context_length}; lower --window")
+
+
 def cut_into_windows(ids: list[int], opening: list[int], window: int) -> list[list[int]]:
     """Each starts afresh, with `opening` over its first token."""
     if len(ids) < window:
