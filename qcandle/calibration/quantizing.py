@@ -17,6 +17,7 @@ from qcandle.calibration.spill import Spill, Spilled
 from qcandle.calibration.walking import Walk
 from qcandle.convert.recipes import is_weight_matrix
 from qcandle.errors import InputError
+from qcandle.files.gguf_reader import DEFAULT_ALIGNMENT
 from qcandle.files.model_file import ModelFile
 from qcandle.integers import round_up
 from qcandle.progress import Progress
@@ -44,7 +45,7 @@ class Calibration:
         self._folder = folder
         self._progress = progress
         self.unseen: dict[str, int] = {}  # for each tensor that has been rounded, the experts that got no token
-        self._alignment = int(file.metadata.get("general.alignment", 32))
+        self._alignment = int(file.metadata.get("general.alignment", DEFAULT_ALIGNMENT))
 
     def _bytes(self, name: str, dtype: GgmlDType) -> int:
         *rows, columns = self._file.tensors[name].shape
