@@ -5,12 +5,12 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from qcandle.errors import AccessError, QcandleError, access_error
+from qcandle.errors import AccessError, InputError, QcandleError, access_error
 
 _NAME_KEPT = 48  # characters of a file's name, in that of its temporary one
 _MARK_BYTES = 4
@@ -64,6 +64,13 @@ def check_replaceable(path: Path) -> None:
         raise AccessError(f"cannot write {path}: it is a folder or a device")
     if path.is_symlink() and path.readlink().parent.name == "fd":  # as /dev/stdout, which root has the right to replace
         raise AccessError(f"cannot write {path}: it is a stream; name a file")
+
+
+def check_apart(outputs: Iterable[Path], inputs: Iterable[str | Path | None]) -> None:
+    present = [name for name in inputs if name and os.path.exists(name)]
+    for output in outputs:
+        if output.exists() and any(map(output.samefile, present)):
+            raise InputError(f"{output} is an input; choose another file to write")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typer import Argument, BadParameter, Option
 import qcandle
 from qcandle.cli import console, options, rewrite, settings
 from qcandle.errors import InputError
-from qcandle.storage import check_replaceable
+from qcandle.storage import check_apart, check_replaceable
 
 if TYPE_CHECKING:
     from qcandle.calibration.parts import CutModel
@@ -40,11 +40,6 @@ def _warn(warnings: Any) -> None:
         console.notice(f"warning: {warning}")
 
 
-def _check_apart(out: Path, *inputs: str | Path | None) -> None:
-    if out.exists() and any(name and Path(name).exists() and out.samefile(name) for name in inputs):
-        raise InputError(f"{out} is an input; choose another file for the output")
-
-
 def imatrix(
     model: options.Model,
     text: Annotated[str, Argument(help="A UTF-8 text file; - for standard input.", show_default=False)],
@@ -66,7 +61,7 @@ def imatrix(
     words = console.read_corpus(text)
     with console.Reporter(quiet=quiet) as progress:
         path = locate(model, progress, original=True)
-        _check_apart(out, text, *(source_files(path) if path.is_dir() else model_files(path)))
+        check_apart([out], [text, *(source_files(path) if path.is_dir() else model_files(path))])
         file = open_source(path, progress)
         cut, windows = reading.cut(words, file, threads)
         sums = sums_of_squares(cut, file.tensors, windows, out.parent, progress)
@@ -177,7 +172,7 @@ def quantize(
     _check_aim({"--type": type, "--bits": bits, "--size": size}, calibrate, imatrix, reading)
     if out:
         check_replaceable(out)
-        _check_apart(out, imatrix, calibrate)
+        check_apart([out], [imatrix, calibrate])
     recipe = recipes.recipe_named(type or "Q4_K_M")
     limit = rewrite.byte_count(split_size, "--split-size")
     most_bytes = rewrite.byte_count(size, "--size")

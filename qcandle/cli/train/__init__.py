@@ -28,6 +28,7 @@ def train(
     from qcandle.cli.train.display import Display, write_summary
     from qcandle.cli.train.following import follow, stopping_safely
     from qcandle.cli.train.sampler import sampler
+    from qcandle.storage import check_apart
 
     written = outputs.checked(output, watching.log)
     if watching.resume and not outputs.checkpoint_of(output).exists():
@@ -37,7 +38,7 @@ def train(
     files = [DataFile(path) for path in data.paths]
     with console.Reporter(quiet=quiet) as progress:
         trainer = setup.new_trainer(model, learning, threads, progress)
-        outputs.check_apart(written, [*data.paths, *model_files(trainer._path)])
+        check_apart(written, [*data.paths, *model_files(trainer._path)])
         sample = sampler(trainer, watching, is_plain_text=files[0].is_plain_text, raw=data.raw)
         run = setup.new_run(trainer, files, outputs.checkpoint_of(output), data, learning, pace, watching, progress)
         display = Display(run, progress, is_plain_text=files[0].is_plain_text, quiet=quiet)

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from qcandle.errors import InputError, access_error
@@ -29,9 +28,3 @@ def checked(output: Path, log: Path | None) -> list[Path]:
         except OSError as error:
             raise access_error("write", path, error) from None
     return paths
-
-
-def check_apart(outputs: Iterable[Path], inputs: Sequence[Path]) -> None:
-    for output in outputs:
-        if output.exists() and any(map(output.samefile, inputs)):
-            raise InputError(f"{output} is an input; choose another file to write")
